@@ -1,0 +1,174 @@
+"""From the arguments that users pass to one job for a back end, checking them on the way."""
+
+from math import inf
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _checks as checks
+from . import backends, scores
+from ._checks import FLOATS, INTEGERS, accumulator, cast
+from ._indices import checked_index, key_spans
+from .backends.base import Selection
+
+MAX_KEYS = 2**31 - 2**16
+"""Keys in one head: the kernels hold an index in 31 bits, and step a block past the last."""
+
+
+class Scope(NamedTuple):
+    """The arguments that say which queries are scored, and against which keys."""
+
+    attn_mask: Tensor | None = None
+    is_causal: bool = False
+    batch: Tensor | None = None
+    key_batch: Tensor | None = None
+    ptr: Tensor | None = None
+    key_ptr: Tensor | None = None
+    rows: Tensor | None = None
+    exclude_self: bool = False
+
+
+class Plan(NamedTuple):
+    job: Selection
+    rows: Tensor | None
+    """The scored rows, in the job's order."""
+    order: Tensor | None
+    """If they were sorted, their positions in the caller's `rows`."""
+
+
+def align_heads(named: dict[str, Tensor], grouped: bool = False) -> list[Tensor]:
+    """Broadcasts the leading dimensions of the query, which is first, and the other tensors.
+
+    Those keep their last leading dimensions where neighbouring query heads share them.
+    """
+    query, *others = named.values()
+    if all(x.shape[:-2] == query.shape[:-2] for x in others):
+        return [query, *others]
+    leads = [list(x.shape[:-2]) for x in named.values()]
+    if grouped and query.dim() > 2:
+        for name, own in zip(named, leads, strict=True):
+            if own and own[-1] != leads[0][-1] and (own[-1] == 0 or leads[0][-1] % own[-1]):
+                raise ValueError(
+                    f"{name} must have a number of heads that divides the {leads[0][-1]} of "
+                    f"query under enable_gqa, got {own[-1]}"
+                )
+            own[-1:] = leads[0][-1:]
+    rank = max(len(own) for own in leads)
+    lead = [1] * rank
+    for own in leads:
+        for i in range(-len(own), 0):
+            if own[i] != 1 and lead[i] != 1 and own[i] != lead[i]:
+                shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in named.items())
+                raise ValueError(f"the leading dimensions must broadcast, got {shapes}")
+            lead[i] = lead[i] if own[i] == 1 else own[i]
+    aligned = [query.expand(*lead, -1, -1)]
+    for x in others:
+        own = [1] * (rank + 2 - x.dim()) + list(x.shape[:-2])
+        last = max([0] + [i for i in range(rank) if own[i] != 1])
+        aligned.append(x.expand(*lead[:last], *own[last:], -1, -1))
+    return aligned
+
+
+def check_operands(query: Tensor, key: Tensor) -> None:
+    checks.check_features("query", query)
+    if key is not query:
+        checks.check_features("key", key, query)
+        if key.shape[-1] != query.shape[-1]:
+            raise ValueError(
+                f"key must have the {query.shape[-1]} features of query, got {key.shape[-1]}"
+            )
+    if key.shape[-2] > MAX_KEYS:
+        raise ValueError(f"key must have at most {MAX_KEYS} rows, got {key.shape[-2]}")
+
+
+def _check_side(
+    prefix: str, batch: Tensor | None, ptr: Tensor | None, rows: int, device: torch.device
+) -> None:
+    if batch is not None and ptr is not None:
+        raise ValueError(f"give {prefix}batch or {prefix}ptr, not both")
+    if batch is not None:
+        checks.check_vector(f"{prefix}batch", batch, INTEGERS, device, rows)
+    if ptr is not None:
+        checks.check_vector(f"{prefix}ptr", ptr, INTEGERS, device)
+        if ptr.shape[0] == 0:
+            raise ValueError(f"{prefix}ptr must start with 0, but is empty")
+
+
+def lower_spans(query: Tensor, m: int, scope: Scope, rows: Tensor | None) -> Tensor | None:
+    """Each query's range of keys, or None if every row sees every key."""
+    n, batch, ptr = query.shape[-2], scope.batch, scope.ptr
+    key_batch, key_ptr = scope.key_batch, scope.key_ptr
+    if batch is None and ptr is None:
+        if key_batch is not None or key_ptr is not None:
+            raise ValueError("key_batch and key_ptr need batch or ptr for the queries")
+        if rows is None and not scope.is_causal:
+            return None
+    else:
+        _check_side("", batch, ptr, n, query.device)
+        if key_batch is not None or key_ptr is not None:
+            _check_side("key_", key_batch, key_ptr, m, query.device)
+        elif n != m:
+            raise ValueError(f"key_batch or key_ptr is needed for {n} queries against {m} keys")
+        else:
+            key_batch, key_ptr = batch, ptr
+        if ptr is not None and key_ptr is not None and ptr.shape != key_ptr.shape:
+            raise ValueError(
+                f"key_ptr must have the {ptr.shape[0]} entries of ptr, got {key_ptr.shape[0]}"
+            )
+    return key_spans(query.detach(), n, m, rows, batch, ptr, key_batch, key_ptr, scope.is_causal)
+
+
+def _lower_scale(
+    scale: float | Tensor | None, query: Tensor, rows: Tensor | None
+) -> tuple[float, Tensor | None]:
+    if scale is None:
+        return 1.0, None
+    if isinstance(scale, Tensor):
+        checks.check_tensor("scale", scale, FLOATS, query.device if scale.dim() else None)
+        checks.check_broadcast("scale", scale, (*query.shape[:-1], 1))
+        scale = scale.to(query.device, accumulator(query.dtype))
+        scale = scale.expand(*query.shape[:-1], 1).squeeze(-1)
+        return 1.0, scale if rows is None else scale.index_select(-1, rows)
+    checks.check_number("scale", scale)
+    if not 0 < scale < inf:
+        raise ValueError(f"scale must be positive and finite, got {scale}")
+    return float(scale), None
+
+
+def _lower_mask(mask: Tensor, query: Tensor, m: int) -> Tensor:
+    checks.check_tensor("attn_mask", mask, (torch.bool, *FLOATS), query.device)
+    checks.check_broadcast("attn_mask", mask, (*query.shape[:-1], m))
+    return mask if mask.dim() >= 2 else mask.reshape(1, mask.numel())
+
+
+def plan(
+    query: Tensor,
+    key: Tensor,
+    k: int,
+    score: str | scores.Score,
+    scale: float | Tensor | None,
+    scope: Scope,
+    backend: str,
+    softmax: bool = False,
+) -> Plan:
+    """The job for operands that have passed `check_operands` and `align_heads`."""
+    k = checks.check_count("k", k, 1)
+    checks.check_choice("backend", backend, backends.NAMES)
+    checks.check_flag("is_causal", scope.is_causal)
+    checks.check_flag("exclude_self", scope.exclude_self)
+    rows, order, m = scope.rows, None, key.shape[-2]
+    if rows is not None:
+        checks.check_vector("rows", rows, INTEGERS, query.device)
+        rows = checked_index(rows, "rows", 0, query.shape[-2], True)
+        if scope.is_causal or scope.batch is not None or scope.ptr is not None:
+            rows, order = rows.sort()  # queries that share a tile should share their keys
+    spans = lower_spans(query, m, scope, rows)
+    mask = None if scope.attn_mask is None else _lower_mask(scope.attn_mask, query, m)
+    scale, row_scale = _lower_scale(scale, query, rows)
+    if key.dtype != query.dtype:  # under autocast
+        query, key = cast(query, torch.float32), cast(key, torch.float32)
+    lowered = scores.lower(score, query if rows is None else query.index_select(-2, rows), key)
+    slope = 1.0 if isinstance(score, str) else score.slope
+    job = Selection(*lowered, row_scale, mask, spans, scale, slope, scope.exclude_self, k, softmax)
+    return Plan(job, rows, order)

@@ -1,0 +1,111 @@
+"""A graph held as a list of edges."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from .._products import aggregate, edge_pairs
+from ..backends.base import Edges
+from . import dropout
+from .base import Graph
+
+
+@dataclass(eq=False, repr=False)
+class StoredGraph(Graph):
+    """Edges in any order, so that sums and transposes cost no sort. Indices are in range."""
+
+    row: Tensor
+    col: Tensor
+    weight: Tensor
+    shape: tuple[int, int]
+    distinct: bool
+    """No entry is listed twice."""
+    backend: str
+
+    def __repr__(self) -> str:
+        return f"Graph(shape={self.shape}, edges={len(self.row)}, dtype={self.dtype})"
+
+    @property
+    def device(self) -> torch.device:
+        return self.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.weight.dtype
+
+    @property
+    def T(self) -> StoredGraph:
+        return replace(self, row=self.col, col=self.row, shape=(self.shape[1], self.shape[0]))
+
+    def keep_edges(self, keep: Tensor) -> StoredGraph:
+        """The edges where `keep` is True."""
+        at = keep.nonzero().squeeze(1)
+        return self if len(at) == len(keep) else self._take(at)
+
+    def coalesce(self) -> StoredGraph:
+        """The same graph with each entry listed once."""
+        if self.distinct:
+            return self
+        m = max(self.shape[1], 1)
+        entries, slot = (self.row * m + self.col).unique(return_inverse=True)
+        weight = self.weight.new_zeros(len(entries)).index_add(0, slot, self.weight)
+        return StoredGraph(entries // m, entries % m, weight, self.shape, True, self.backend)
+
+    def degree(self) -> Tensor:
+        return self._row_sums(self.weight)
+
+    def squared_norm(self) -> Tensor:
+        graph = self.coalesce()
+        return graph._row_sums(graph.weight.square())
+
+    def _row_sums(self, values: Tensor) -> Tensor:
+        return values.new_zeros(self.shape[0]).index_add(0, self.row, values)
+
+    def _take(self, at: Tensor) -> StoredGraph:
+        row, col, weight = (x.index_select(0, at) for x in (self.row, self.col, self.weight))
+        return replace(self, row=row, col=col, weight=weight)
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        return aggregate(self.weight, x, Edges(self.row, self.col), self.shape[:1], self.backend)
+
+    def _add(self, other: Graph) -> Graph:
+        parts = [(graph.row, graph.col, graph.weight) for graph in (self, other._stored())]
+        row, col, weight = (torch.cat(pair) for pair in zip(*parts, strict=True))
+        return StoredGraph(row, col, weight, self.shape, False, self.backend)
+
+    def _scale(self, rows: Tensor | None, cols: Tensor | None) -> Graph:
+        weight = self.weight
+        for factor, index in ((rows, self.row), (cols, self.col)):
+            if factor is not None:
+                weight = weight * (factor.index_select(0, index) if factor.dim() else factor)
+        return replace(self, weight=weight)
+
+    def _dropout(self, p: float, seed: int) -> Graph:
+        row_key, col_key = dropout.entry_keys(seed, self.shape, self.device)
+        graph = self.keep_edges(dropout.kept(row_key[self.row], col_key[self.col], p))
+        return graph.scale(1 / (1 - p)) if p < 1 else graph
+
+    def _subgraph(self, nodes: Tensor) -> Graph:
+        size = len(nodes)
+        position = nodes.new_full(self.shape[:1], -1)
+        position[nodes] = torch.arange(size, device=self.device)
+        row, col = position.index_select(0, self.row), position.index_select(0, self.col)
+        return replace(self, row=row, col=col, shape=(size, size)).keep_edges((row | col) >= 0)
+
+    def _smoothness(self, x: Tensor) -> Tensor:
+        closeness = edge_pairs("l2", x, x, None, Edges(self.row, self.col), self.backend)
+        return self._row_sums(self.weight * closeness) * -0.5
+
+    def _topk(self, k: int) -> Graph:
+        graph = self.coalesce()
+        order = graph.col.argsort(stable=True)
+        order = order[graph.weight.detach()[order].argsort(descending=True, stable=True)]
+        row, by_row = graph.row[order].sort(stable=True)
+        rank = torch.arange(len(row), device=self.device) - torch.searchsorted(row, row)
+        return graph._take(order[by_row][rank < k])
+
+    def _stored(self) -> StoredGraph:
+        return self

@@ -1,0 +1,193 @@
+"""Score functions. Each lowers itself, in torch code, to the one form that the kernels know:
+
+    f(scale·(pair(q_i, k_j) + u_i + v_j) + mask),    f(z) = z if z > 0 else slope·z
+
+so its parameters get gradients from autograd, and no kernel knows a model.
+"""
+
+from collections.abc import Callable
+from math import inf, sqrt
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ._checks import accumulator, cast, check_count, check_fraction
+from ._products import row_dot
+
+__all__ = [
+    "Additive",
+    "GATv2",
+    "Lowered",
+    "Score",
+    "WeightedCosine",
+    "WeightedL1",
+    "row_dot",
+    "unit_rows",
+]
+
+
+class Lowered(NamedTuple):
+    """A score in the kernels' terms. Weights and biases are float32, or float64 for float64."""
+
+    pair: str
+    """"dot" (q·k), "l2" (-‖q - k‖²), "l1" (Σ weight·|q - k|) or "none" (0)."""
+    query: Tensor
+    key: Tensor
+    weight: Tensor | None = None
+    query_bias: Tensor | None = None
+    key_bias: Tensor | None = None
+
+
+class Score(nn.Module):
+    """Base class of the learnable scores on `dim` features. Subclasses implement `lower`."""
+
+    slope: float = 1.0
+    """The slope of f below zero."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.dim = check_count("dim", dim, 1)
+
+    def lower(self, query: Tensor, key: Tensor) -> Lowered:
+        """`[..., n, dim]` and `[..., m, dim]` in the kernels' terms, each row on its own."""
+        raise NotImplementedError
+
+    def dense(self, query: Tensor, key: Tensor) -> Tensor:
+        """The defining formula before f, on `[..., n, 1, dim]` and `[..., 1, m, dim]`.
+
+        Only `gsl_kernels.reference` calls it, to test `lower`.
+        """
+        raise NotImplementedError
+
+    def reset_parameters(self) -> None:
+        bound = sqrt(3 / self.dim)  # features of unit variance give scores of unit variance
+        for parameter in self.parameters():
+            nn.init.uniform_(parameter, -bound, bound)
+
+    def extra_repr(self) -> str:
+        return str(self.dim)
+
+
+def unit_rows(x: Tensor) -> Tensor:
+    """Rows scaled to length 1, in at least float32. A zero row stays zero, with zero gradient."""
+    x = cast(x, accumulator(x.dtype)).contiguous()
+    if x.shape[-1] == 0:
+        return x
+    # Dividing by the largest entry keeps the squares in range, and makes the norm 0 or >= 1.
+    largest = x.detach().abs().amax(-1, keepdim=True)
+    x = x / largest.masked_fill(largest == 0, inf)
+    return x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min(0.5)
+
+
+def _inner_product(embed: Callable[[Tensor], Tensor], query: Tensor, key: Tensor) -> Lowered:
+    embedded = embed(query)
+    return Lowered("dot", embedded, embedded if key is query else embed(key))
+
+
+class Additive(Score):
+    """DGSLN's and GAT's `LeakyReLU(aᵀq_i + bᵀk_j)`.
+
+    It rises with `bᵀk_j` whatever the query, so all rows of a graph pick the same keys, and
+    selection takes linear time unless there is a mask. `GATv2` is its pairwise repair.
+    """
+
+    def __init__(self, dim: int, negative_slope: float = 0.2) -> None:
+        super().__init__(dim)
+        check_fraction("negative_slope", negative_slope)
+        self.slope = float(negative_slope)
+        self.query_weight = nn.Parameter(torch.empty(dim))
+        self.key_weight = nn.Parameter(torch.empty(dim))
+        self.reset_parameters()
+
+    def lower(self, query: Tensor, key: Tensor) -> Lowered:
+        u, v = row_dot(query, self.query_weight), row_dot(key, self.key_weight)
+        return Lowered("none", query.detach()[..., :0], key.detach()[..., :0], None, u, v)
+
+    def dense(self, query: Tensor, key: Tensor) -> Tensor:
+        return (query * self.query_weight).sum(-1) + (key * self.key_weight).sum(-1)
+
+
+class WeightedCosine(Score):
+    """IDGL's mean over `heads` of `cos(w_h ⊙ q_i, w_h ⊙ k_j)`."""
+
+    def __init__(self, dim: int, heads: int = 1) -> None:
+        super().__init__(dim)
+        self.heads = check_count("heads", heads, 1)
+        self.weight = nn.Parameter(torch.empty(heads, dim))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.xavier_uniform_(self.weight)
+
+    def _embed(self, x: Tensor) -> Tensor:
+        weighted = x.unsqueeze(-2) * cast(self.weight, accumulator(x.dtype))
+        return unit_rows(weighted).flatten(-2) / sqrt(self.heads)
+
+    def lower(self, query: Tensor, key: Tensor) -> Lowered:
+        return _inner_product(self._embed, query, key)
+
+    def dense(self, query: Tensor, key: Tensor) -> Tensor:
+        cosines = [(unit_rows(query * w) * unit_rows(key * w)).sum(-1) for w in self.weight]
+        return torch.stack(cosines).mean(0)
+
+    def extra_repr(self) -> str:
+        return f"{self.dim}, heads={self.heads}"
+
+
+class WeightedL1(Score):
+    """GLCN's `ReLU(aᵀ|q_i - k_j|)`."""
+
+    slope = 0.0
+
+    def __init__(self, dim: int) -> None:
+        super().__init__(dim)
+        self.weight = nn.Parameter(torch.empty(dim))
+        self.reset_parameters()
+
+    def lower(self, query: Tensor, key: Tensor) -> Lowered:
+        return Lowered("l1", query, key, cast(self.weight, accumulator(query.dtype)))
+
+    def dense(self, query: Tensor, key: Tensor) -> Tensor:
+        return ((query - key).abs() * self.weight).sum(-1)
+
+
+class GATv2(Score):
+    """GATv2's `aᵀLeakyReLU(q_i + k_j)`."""
+
+    def __init__(self, dim: int, negative_slope: float = 0.2) -> None:
+        super().__init__(dim)
+        check_fraction("negative_slope", negative_slope)
+        self.negative_slope = float(negative_slope)
+        self.weight = nn.Parameter(torch.empty(dim))
+        self.reset_parameters()
+
+    def lower(self, query: Tensor, key: Tensor) -> Lowered:
+        # LeakyReLU(z) = (1 + slope)/2 · z + (1 - slope)/2 · |z|
+        weight = cast(self.weight, accumulator(query.dtype))
+        linear, folded = (weight * ((1 + sign * self.negative_slope) / 2) for sign in (1, -1))
+        u = row_dot(query, linear)
+        return Lowered("l1", query, -key, folded, u, u if key is query else row_dot(key, linear))
+
+    def dense(self, query: Tensor, key: Tensor) -> Tensor:
+        return (nn.functional.leaky_relu(query + key, self.negative_slope) * self.weight).sum(-1)
+
+
+def check_score(score: object) -> None:
+    if not isinstance(score, Score) and score not in ("dot", "cosine", "l2"):
+        error = ValueError if isinstance(score, str) else TypeError
+        raise error(f"score must be 'dot', 'cosine', 'l2' or a gk.scores module, got {score!r}")
+
+
+def lower(score: str | Score, query: Tensor, key: Tensor) -> Lowered:
+    """Lowers a score given by name or as a module."""
+    check_score(score)
+    if isinstance(score, str):
+        if score == "cosine":
+            return _inner_product(unit_rows, query, key)
+        return Lowered(score, query, key)
+    if query.shape[-1] != score.dim:
+        raise ValueError(f"query must have the score's {score.dim} features, got {query.shape[-1]}")
+    if any(parameter.device != query.device for parameter in score.parameters()):
+        raise ValueError(f"score must be on {query.device}, like query: call score.to(device)")
+    return score.lower(query, key)
