@@ -1,0 +1,103 @@
+"""Train a model on a public data set, over seeds or folds, and report its scores."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from statistics import fmean, median, pstdev
+from typing import Any
+
+from ..data import DATASETS, Benchmark, Split, load_dataset
+from ..data.registry import OTHERS
+from ..memory import process_peak_mb
+from ..models import MODELS, find_model
+from ..training import fit
+from .options import add_training_options, chosen_settings, positive
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    datasets = ", ".join(name for name in DATASETS if name != OTHERS)
+    parser.add_argument("model", metavar="NAME", help=", ".join(sorted(MODELS)))
+    parser.add_argument("--dataset", required=True, help=f"{datasets}, or another TU data set")
+    parser.add_argument(
+        "--root", default="data", metavar="DIR", help="the folder of data sets (default: data)"
+    )
+    parser.add_argument(
+        "--seeds", type=positive, default=1, metavar="N", help="run seeds 0 to N-1 (default: 1)"
+    )
+    parser.add_argument(
+        "--split",
+        choices=("folds", "random"),
+        default="folds",
+        help="for TU data sets: ten folds for each seed (default), or one 80/10/10 split",
+    )
+    parser.add_argument("--folds", type=positive, metavar="N", help="run the first N folds only")
+    add_training_options(parser)
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+
+
+def _runs(
+    benchmark: Benchmark, args: argparse.Namespace
+) -> Iterator[tuple[int, int | None, Split | None]]:
+    """Each run's seed, fold and split."""
+    for seed in range(args.seeds):
+        if benchmark.folds and args.split == "folds":
+            for fold, split in enumerate(benchmark.folds[: args.folds]):
+                yield seed, fold, split
+        else:
+            yield seed, None, None if benchmark.split is None else benchmark.split(seed)
+
+
+def evaluate(args: argparse.Namespace, **options: Any) -> dict[str, Any]:
+    """Trains every run, and returns the report. `options` go to `fit`."""
+    spec, settings = find_model(args.model), chosen_settings(args)
+    spec.resolve(spec.levels[0], True, "", settings)  # refuse a bad setting before the slow part
+    with redirect_stdout(sys.stderr):
+        benchmark = load_dataset(args.dataset, args.root)
+    benchmark.data.name = benchmark.name
+    runs: list[dict[str, Any]] = []
+    seconds = []
+    for seed, fold, split in _runs(benchmark, args):
+        label = f"seed {seed}" if fold is None else f"seed {seed}, fold {fold}"
+        shown = {"split": split, "progress": not args.quiet and label, **options}
+        result = fit(spec.name, benchmark.data, seed, args.device, **shown, **settings)
+        val, test, epochs = 100 * result.val_score, 100 * result.test_score, len(result.history)
+        runs.append({"seed": seed, "fold": fold, "val": val, "test": test, "epochs": epochs})
+        seconds += [record["seconds"] for record in result.history]
+        if not args.quiet:
+            print(f"{label}: val {val:.1f}, test {test:.1f}, {epochs} epochs", file=sys.stderr)
+    vals, tests = ([run[part] for run in runs] for part in ("val", "test"))
+    return {
+        "model": spec.name,
+        "dataset": benchmark.name,
+        "test_mean": fmean(tests),
+        "test_std": pstdev(tests),
+        "val_mean": fmean(vals),
+        "epoch_seconds": median(seconds),
+        "peak_memory_mb": process_peak_mb(),
+        "test_scores": tests,
+        "val_scores": vals,
+        "runs": runs,
+        "device": str(result.model.scaler.shift.device),
+        "settings": asdict(result.settings),
+    }
+
+
+def show(report: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report))
+        return
+    count, memory = len(report["runs"]), report["peak_memory_mb"]
+    print(
+        f"{report['model']} on {report['dataset']}: "
+        f"test {report['test_mean']:.1f} ± {report['test_std']:.1f}, "
+        f"validation {report['val_mean']:.1f} ({count} run{'s' * (count > 1)})"
+    )
+    peak = "" if memory is None else f", peak memory {memory:.0f} MB"
+    print(f"{1000 * report['epoch_seconds']:.1f} ms an epoch on {report['device']}{peak}")
+
+
+def run(args: argparse.Namespace) -> None:
+    show(evaluate(args), args.json)

@@ -1,0 +1,18 @@
+"""Data sets by name, their splits, and batches of graphs. Importing a module registers its own."""
+
+from . import citation, tabular, tu
+from .graphs import GraphSet
+from .registry import DATASETS, Benchmark, load_dataset, register_dataset
+from .splits import Split
+
+__all__ = [
+    "DATASETS",
+    "Benchmark",
+    "GraphSet",
+    "Split",
+    "citation",
+    "load_dataset",
+    "register_dataset",
+    "tabular",
+    "tu",
+]

@@ -1,0 +1,135 @@
+"""DGSLN_n, DGSLN_g and DGSLN_h. Each ablation of the paper is a setting."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch_geometric.data import Data
+
+import gsl_kernels as gk
+
+from ..features import dropout, to_dense
+from ..nn import GSLConv, GSLPool, Regularizer, State, readout
+from ..settings import bounded
+from .base import Model, Output, Shape
+from .registry import ModelSpec, register
+from .stack import GRAPH_TASK, StackSettings, activation, head, layer_widths
+
+
+@dataclass(frozen=True)
+class DGSLNSettings(StackSettings):
+    """See `GraphLearner`, `GSLConv`, `GSLPool` and `Regularizer` for the fields they share."""
+
+    pooling: Literal["none", "global", "hierarchical"] = "none"
+    ratio: float = bounded(0.5, 0, 1)
+    conv: Literal["gcn", "gat", "sage", "gin"] = "gcn"
+    k: int = bounded(4, 1)
+    score: Literal["additive", "gatv2", "mlp", "weighted-cosine", "cosine", "l2", "dot"] = (
+        "additive"
+    )
+    projection: int = bounded(16)
+    share_weight: bool = False
+    scale: float = bounded(1.0)
+    sample: int | float | None = bounded(None)
+    sparsifier: Literal["topk", "dense", "sparsemax", "knn"] = "topk"
+    fusion: Literal["scalar", "feature", "node", "average", "learned"] = "scalar"
+    gate: float = bounded(0.2)
+    fixed_graph: bool = False
+    """Learn one graph from the input features, and none in later layers."""
+    initial_k: int = bounded(10)
+    """Data with no edges starts from each node's nearest this many; 0 starts from no graph."""
+    smoothness: float = bounded(5e-4)
+    barrier: float = bounded(0.1)
+    frobenius: float = bounded(0.01)
+    divergence: Literal["squared", "kl"] = "squared"
+    reduction: Literal["mean", "sum"] = "mean"
+
+
+def _learner_options(shape: Shape, settings: DGSLNSettings) -> dict[str, Any]:
+    names = ("k", "score", "projection", "scale", "sample", "sparsifier", "fusion", "gate")
+    terms = ("smoothness", "barrier", "frobenius", "divergence", "reduction")
+    regularizer = Regularizer(**{name: getattr(settings, name) for name in terms})
+    options = {name: getattr(settings, name) for name in names}
+    return {**options, "num_nodes": shape.num_nodes, "regularizer": regularizer}
+
+
+class DGSLN(Model):
+    """Stacked `GSLConv` layers; for graph tasks, with `GSLPool` as `settings.pooling` says."""
+
+    settings: DGSLNSettings
+
+    def __init__(self, shape: Shape, settings: DGSLNSettings) -> None:
+        super().__init__(shape, settings)
+        if shape.level == "node" and settings.pooling != "none":
+            raise ValueError("pooling is for graph tasks: it needs a data set of graphs")
+        options, relearn = _learner_options(shape, settings), not settings.fixed_graph
+        shared = {"share_weight": True, "projection": 0} if settings.share_weight else {}
+        self.convs: Any = nn.ModuleList(
+            GSLConv(*widths, settings.conv, learn=relearn or depth == 0, **options | shared)
+            for depth, widths in enumerate(layer_widths(shape, settings))
+        )
+        count = {"none": 0, "global": 1, "hierarchical": settings.layers}[settings.pooling]
+        width = settings.hidden * (settings.layers if settings.pooling == "global" else 1)
+        # No layer follows the last pooling, so a graph learned there would go unused.
+        self.pools: Any = nn.ModuleList(
+            GSLPool(width, settings.ratio, learn=relearn and depth < count - 1, **options)
+            for depth in range(count)
+        )
+        self.head = head(2 * width, shape, settings) if shape.level == "graph" else None
+
+    def prepare(self, data: Data) -> State:
+        state, k = super().prepare(data), self.settings.initial_k
+        if self.shape.has_edges or not k or state.layout.edge_index.numel():
+            return state
+        x, layout = to_dense(state.x), state.layout
+        nearest = gk.topk(x, x, k, "cosine", batch=layout.batch, exclude_self=True)
+        edges = nearest.graph().to_edge_index()[0]
+        edges = torch.cat((edges, edges.flip(0)), 1)
+        weights = x.new_full(edges.shape[1:], 0.5)
+        return State.of(state.x, edges, weights, layout.batch, layout.num_graphs)
+
+    def run(self, state: State) -> Output:
+        regularize = self.training or self.settings.monitor == "objective"
+        if self.head is not None:
+            return self._run_graphs(state, regularize, self.head)
+        for depth, conv in enumerate(self.convs):
+            hidden = activation(state.x) if depth else state.x
+            state = state._replace(x=dropout(hidden, self.settings.dropout, self.training))
+            state = conv.step(state, regularize)
+        return Output(state.x, state.regularizer, state.graph, hidden)
+
+    def _run_graphs(self, state: State, regularize: bool, classify: nn.Module) -> Output:
+        pooling, outputs, graph = self.settings.pooling, [], state.graph
+        for depth, conv in enumerate(self.convs):
+            state = conv.step(state, regularize)
+            state = state._replace(x=activation(state.x))
+            if depth == 0 or pooling != "hierarchical":
+                graph = state.graph
+            if pooling == "hierarchical":
+                state = self.pools[depth].step(state, regularize)
+                outputs.append(readout(state.x, state.layout))
+            elif pooling == "global":
+                outputs.append(state.x)
+        if pooling == "global":
+            state = self.pools[0].step(state._replace(x=torch.cat(outputs, 1)), regularize)
+        if pooling == "hierarchical":
+            summary = sum(outputs[1:], outputs[0])
+        else:
+            summary = readout(state.x, state.layout)
+        return Output(classify(summary), state.regularizer, graph, summary)
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "graph": {**GRAPH_TASK, "projection": 0},
+    "no-edges": {"score": "cosine"},
+    "as-printed": {"score": "additive", "share_weight": False, "gate": 1.0, "reduction": "sum"},
+    "as-printed/node": {"fusion": "node", "lr": 0.1, "projection": 16},
+    "glcn-loss": {"smoothness": 0.01, "barrier": 0.0, "frobenius": 2e-4, "divergence": "squared"},
+}
+
+for _name, _pooling in (("dgsln", "none"), ("dgsln-g", "global"), ("dgsln-h", "hierarchical")):
+    _levels = ("node", "graph") if _pooling == "none" else ("graph",)
+    for _suffix, _sample in (("", None), ("-fast", 0.4)):
+        _fixed = {"pooling": _pooling, "sample": _sample}
+        register(ModelSpec(_name + _suffix, DGSLNSettings, DGSLN, PRESETS, _fixed, _levels))

@@ -1,0 +1,45 @@
+"""The parts that DGSLN and its baselines share, so that they differ only in their layers."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from ..settings import Settings, bounded
+from .base import Shape
+
+GRAPH_TASK = {
+    "hidden": 128,
+    "layers": 3,
+    "lr": 5e-4,
+    "weight_decay": 1e-4,
+    "epochs": 1000,
+    "patience": 50,
+    "monitor": "loss",
+}
+"""The DGSLN paper's settings for graph classification."""
+
+
+@dataclass(frozen=True)
+class StackSettings(Settings):
+    layers: int = bounded(2, 1)
+
+
+def layer_widths(shape: Shape, settings: StackSettings) -> list[tuple[int, int]]:
+    """A node task's last convolution gives the logits; a graph task's feeds the readout."""
+    last = shape.outputs if shape.level == "node" else settings.hidden
+    return list(pairwise([shape.features, *[settings.hidden] * (settings.layers - 1), last]))
+
+
+def activation(x: Tensor) -> Tensor:
+    """LeakyReLU, in place."""
+    return nn.functional.leaky_relu_(x)
+
+
+def head(in_channels: int, shape: Shape, settings: Settings) -> nn.Module:
+    """The classifier after a readout: 256, 128 and 64 wide at the paper's width."""
+    wide, narrow = settings.hidden, max(settings.hidden // 2, 1)
+    return nn.Sequential(
+        *(nn.Linear(in_channels, wide), nn.ReLU(), nn.Dropout(settings.dropout)),
+        *(nn.Linear(wide, narrow), nn.ReLU(), nn.Linear(narrow, shape.outputs)),
+    )

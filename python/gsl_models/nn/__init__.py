@@ -1,0 +1,21 @@
+"""The layers of DGSLN, for use in any model."""
+
+from .conv import GCNLayer, GSLConv
+from .learner import GraphLearner
+from .messages import WithLearnedGraph, weighted_messages
+from .pool import GSLPool, readout
+from .regularizer import Regularizer
+from .state import Layout, State
+
+__all__ = [
+    "GCNLayer",
+    "GSLConv",
+    "GSLPool",
+    "GraphLearner",
+    "Layout",
+    "Regularizer",
+    "State",
+    "WithLearnedGraph",
+    "readout",
+    "weighted_messages",
+]

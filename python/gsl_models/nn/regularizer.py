@@ -1,0 +1,66 @@
+"""The graph terms of DGSLN's hybrid loss (Eq. 11 to 14)."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+import gsl_kernels as gk
+
+from ..features import to_dense
+from ..settings import unknown
+from .state import Layout
+
+DIVERGENCES = ("squared", "kl")
+REDUCTIONS = ("mean", "sum")
+
+
+def _divergence(graph: gk.Graph, x: Tensor, kind: str) -> Tensor:
+    """`Σ_j S_ij φ(x_i, x_j)` for each row."""
+    if kind == "squared":
+        return 2 * graph.smoothness(to_dense(x))
+    log_p = to_dense(x).log_softmax(1)
+    return (log_p.exp() * (graph.degree()[:, None] * log_p - graph @ log_p)).sum(1)
+
+
+@dataclass(frozen=True)
+class Regularizer:
+    """For each scored node i of a learned graph S,
+
+        smoothness · Σ_j S_ij φ(x_i, x_j) - barrier · log d_i + frobenius/2 · Σ_j S_ij²
+
+    where d holds the degrees of (S + Sᵀ)/2. A weight of 0 turns its term off, at no cost.
+    """
+
+    smoothness: float = 5e-4
+    barrier: float = 0.1
+    frobenius: float = 0.01
+    divergence: str = "squared"
+    """φ: "squared" distance, or "kl" between the softmaxes of the features."""
+    reduction: str = "mean"
+    """The "mean" or "sum" over a graph's scored nodes. Graphs are averaged either way."""
+
+    def __post_init__(self) -> None:
+        if self.divergence not in DIVERGENCES:
+            raise unknown("divergence", self.divergence, DIVERGENCES)
+        if self.reduction not in REDUCTIONS:
+            raise unknown("reduction", self.reduction, REDUCTIONS)
+
+    def __call__(
+        self, graph: gk.Graph, x: Tensor, layout: Layout, rows: Tensor | None = None
+    ) -> Tensor | float:
+        terms = []
+        if self.smoothness:
+            terms.append(self.smoothness * _divergence(graph, x, self.divergence))
+        if self.barrier:
+            degree = (graph.degree() + graph.T.degree()) / 2
+            terms.append(-self.barrier * degree.clamp_min(1e-12).log())
+        if self.frobenius:
+            terms.append(self.frobenius / 2 * graph.squared_norm())
+        if not terms:
+            return 0.0
+        total = sum(terms[1:], terms[0])
+        if rows is not None:
+            total = total.index_select(0, rows)
+        if self.reduction == "sum":
+            return total.sum() / layout.num_graphs
+        return layout.mean(total, rows)

@@ -1,0 +1,103 @@
+"""What passes from layer to layer. It keeps the graph as a `Graph`, so no layer sorts edges."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import gsl_kernels as gk
+
+
+def identity_graph(size: int, device: torch.device) -> gk.Graph:
+    return gk.Graph.from_edge_index(torch.arange(size, device=device).expand(2, -1), None, size)
+
+
+@dataclass(eq=False)
+class Layout:
+    """Which nodes make up which graph, and the given edges. What follows from them is cached."""
+
+    num_nodes: int
+    edge_index: Tensor
+    """The edges of the data, without the learned ones; `[2, 0]` if it has none."""
+    batch: Tensor | None = None
+    """The sorted graph id of each node, or None for one graph."""
+    num_graphs: int = 1
+    cache: dict[Any, Any] = field(default_factory=dict)
+    """For anything constant that a model derives from the data."""
+
+    @cached_property
+    def graph_ids(self) -> Tensor:
+        """`batch`, or zeros."""
+        if self.batch is None:
+            return torch.zeros(self.num_nodes, dtype=torch.int64, device=self.edge_index.device)
+        return self.batch
+
+    @cached_property
+    def sizes(self) -> Tensor:
+        return torch.bincount(self.graph_ids, minlength=self.num_graphs)
+
+    @cached_property
+    def ptr(self) -> Tensor:
+        """The first node of each graph, and then the number of nodes."""
+        return torch.nn.functional.pad(self.sizes.cumsum(0), (1, 0))
+
+    @cached_property
+    def identity(self) -> gk.Graph:
+        return identity_graph(self.num_nodes, self.edge_index.device)
+
+    def lowest_degree(self, sample: int | float) -> Tensor:
+        """The nodes that query in the Fast form."""
+        key = ("rows", type(sample), sample)  # 1 is a count, 1.0 a fraction
+        if key not in self.cache:
+            self.cache[key] = gk.lowest_degree_nodes(
+                self.edge_index, self.num_nodes, sample, self.batch
+            )
+        return self.cache[key]
+
+    def mean(self, values: Tensor, rows: Tensor | None = None) -> Tensor:
+        """The mean over each graph's nodes, then over graphs. `values` belong to `rows`."""
+        if self.batch is None:
+            return values.sum() / max(len(values), 1)
+        ids = self.batch if rows is None else self.batch[rows]
+        sizes = self.sizes if rows is None else torch.bincount(ids)
+        return (values / (sizes * sizes.count_nonzero()).index_select(0, ids)).sum()
+
+
+class State(NamedTuple):
+    x: Tensor
+    graph: gk.Graph
+    """The current graph, without added self-loops or normalisation."""
+    layout: Layout
+    regularizer: Tensor | float = 0.0
+    """The sum of the regularisers of the layers so far."""
+
+    @staticmethod
+    def of(
+        x: Tensor,
+        edge_index: Tensor | None = None,
+        edge_weight: Tensor | None = None,
+        batch: Tensor | None = None,
+        num_graphs: int | None = None,
+    ) -> "State":
+        """From PyG's arguments."""
+        n = x.shape[0]
+        if edge_index is None:
+            edge_index = torch.empty((2, 0), dtype=torch.int64, device=x.device)
+        graph = gk.Graph.from_edge_index(edge_index, edge_weight, n)
+        if batch is not None:
+            if batch.shape != (n,):
+                raise ValueError(f"batch must have shape [{n}], got {list(batch.shape)}")
+            if batch.is_cpu and bool((batch.diff() < 0).any()):
+                raise ValueError("batch must be sorted, so that each graph's nodes are adjacent")
+            batch = batch.long()
+        if num_graphs is None:
+            num_graphs = 1 if batch is None or n == 0 else int(batch[-1]) + 1
+        return State(x, graph, Layout(n, edge_index, batch, num_graphs))
+
+    def penalty(self) -> Tensor:
+        """`regularizer` as a tensor."""
+        if isinstance(self.regularizer, Tensor):
+            return self.regularizer
+        return torch.zeros((), dtype=self.graph.dtype, device=self.graph.device)

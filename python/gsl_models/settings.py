@@ -1,0 +1,87 @@
+"""The settings that every model shares, and the checks on any settings dataclass."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
+from functools import cache
+from math import inf, isfinite
+from numbers import Integral, Real
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+
+S = TypeVar("S", bound="Settings")
+_KINDS = {int: "an integer", float: "a number", bool: "true or false", str: "text"}
+_hints = cache(get_type_hints)
+
+
+def bounded(default: Any, low: float = 0, high: float = inf) -> Any:
+    """A numeric field whose value must lie in `[low, high]`."""
+    return field(default=default, metadata={"range": (low, high)})
+
+
+def unknown(kind: str, name: object, known: Collection[str]) -> ValueError:
+    """The error for a name that is not among `known`."""
+    close = get_close_matches(str(name), list(known), 1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return ValueError(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(known)}")
+
+
+def _plain(name: str, value: Any, hint: Any) -> Any:
+    """`value` as the built-in type that `hint` allows, so that it can be saved safely."""
+    options = get_args(hint) or (hint,)
+    if get_origin(hint) is Literal:
+        if value not in options:
+            raise ValueError(f"{name} must be one of {', '.join(map(str, options))}, got {value!r}")
+        return options[options.index(value)]
+    if value is None or isinstance(value, (bool, str)):
+        if type(value) in options:
+            return value
+    elif isinstance(value, Integral) and int in options:
+        return int(value)
+    elif isinstance(value, Real) and float in options and isfinite(value):
+        return float(value)
+    wanted = " or ".join(_KINDS.get(option, "None") for option in options)
+    raise TypeError(f"{name} must be {wanted}, got {value!r}")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to train. Each model subclasses it with fields of type int, float, bool, str, `Literal`
+    or a union of the plain ones with None."""
+
+    preset: str = ""
+    """Names of presets, separated by commas; later ones win."""
+    hidden: int = bounded(16, 1)
+    dropout: float = bounded(0.5, 0, 1)
+    epochs: int = bounded(200, 1)
+    patience: int = bounded(100, 1)
+    """Epochs without a better `monitor` before training stops."""
+    monitor: Literal["score", "loss", "objective"] = "score"
+    """The validation figure that picks the epoch: the score, the task loss, or the whole loss."""
+    lr: float = bounded(0.01)
+    weight_decay: float = bounded(5e-4)
+    batch_size: int = bounded(128, 1)
+    task: Literal["auto", "classification", "regression"] = "auto"
+    scaling: Literal["auto", "none", "rows", "standard"] = "auto"
+    delete_edges: float = bounded(0.0, 0, 1)
+    """The fraction of the given edges to delete at random before training."""
+    add_edges: float = bounded(0.0)
+    """Random edges to add before training, as a fraction of the given ones."""
+
+    def __post_init__(self) -> None:
+        hints = _hints(type(self))  # type: ignore[arg-type]
+        for item in fields(self):
+            value = _plain(item.name, getattr(self, item.name), hints[item.name])
+            low, high = item.metadata.get("range", (-inf, inf))
+            if isinstance(value, (int, float)) and not low <= value <= high:
+                limit = f"at least {low}" if high == inf else f"between {low} and {high}"
+                raise ValueError(f"{item.name} must be {limit}, got {value}")
+            object.__setattr__(self, item.name, value)
+
+    @classmethod
+    def from_dict(cls: type[S], values: Mapping[str, Any]) -> S:
+        """Like `cls(**values)`, with a helpful `ValueError` for an unknown key."""
+        names = [item.name for item in fields(cls)]
+        for key in values:
+            if key not in names:
+                raise unknown("setting", key, names)
+        return cls(**values)

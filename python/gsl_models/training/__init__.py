@@ -1,0 +1,8 @@
+"""One training loop for every model and task."""
+
+from .fitting import fit
+from .loop import Callback, Trainer
+from .result import Result, load
+from .tasks import Batch, Task
+
+__all__ = ["Batch", "Callback", "Result", "Task", "Trainer", "fit", "load"]

@@ -1,0 +1,76 @@
+"""`fit`: from a model's name and some data to a trained model."""
+
+from collections.abc import Callable, Sequence
+from math import nan
+from typing import Any
+
+import torch
+
+from ..data import Split
+from ..models import find_model
+from .loop import Callback, Trainer
+from .progress import ProgressBar
+from .result import Result, find_device
+from .tasks import Task, checked_data, has_edges, level_of
+
+
+def make_trainer(
+    name: str,
+    data: Any,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    *,
+    split: Split | None = None,
+    callbacks: Sequence[Callback] = (),
+    trainer: Callable[..., Trainer] = Trainer,
+    **settings: Any,
+) -> Trainer:
+    """All of `fit` that comes before the first epoch. Weights come from torch's generator."""
+    spec, data = find_model(name), checked_data(data)
+    dataset = str(getattr(data, "name", ""))
+    chosen = spec.resolve(level_of(data), has_edges(data), dataset, settings)
+    task = Task(data, chosen, seed, split)
+    model = spec.build(task.shape, chosen)
+    task.fit_scaler(model)
+    return trainer(model.to(find_device(device)), task, callbacks)
+
+
+def fit(
+    name: str,
+    data: Any,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    *,
+    split: Split | None = None,
+    progress: bool | str = False,
+    callbacks: Sequence[Callback] = (),
+    trainer: Callable[..., Trainer] = Trainer,
+    **settings: Any,
+) -> Result:
+    """Trains the model `name`, and keeps the weights of its best epoch on validation.
+
+    Args:
+        data: A PyG `Data`, with or without edges and masks, or a data set or list of graphs.
+            A negative class or a NaN target marks an unlabelled example.
+        seed: Decides the weights, dropout, and any split that has to be drawn. The caller's
+            random state is left as it was.
+        device: A CUDA device if there is one, else the CPU, by default.
+        split: Training, validation and test indices, in place of masks or a drawn split.
+        progress: Show a progress bar; a string labels it.
+        callbacks: Called around each epoch.
+        trainer: A subclass of `Trainer` to use in its place.
+        settings: Fields of the model's settings. An unknown one is an error.
+    """
+    device = find_device(device)
+    if progress:
+        callbacks = [*callbacks, ProgressBar(progress if isinstance(progress, str) else name)]
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+        torch.manual_seed(seed)
+        run = make_trainer(
+            name, data, seed, device, split=split, callbacks=callbacks, trainer=trainer, **settings
+        )
+        run.run()
+        val, test = (run.evaluate(ids)["score"] if len(ids) else nan for ids in run.task.split[1:])
+    return Result(
+        find_model(name).name, run.model, val, test, run.history, run.task.split, run.task.data
+    )

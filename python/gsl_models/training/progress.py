@@ -1,0 +1,26 @@
+"""A progress bar on standard error."""
+
+from tqdm import tqdm
+
+from .loop import Callback, Trainer
+
+
+class ProgressBar(Callback):
+    def __init__(self, label: str = "") -> None:
+        self.label = label
+        self.bar: tqdm | None = None
+
+    def on_start(self, trainer: Trainer) -> None:
+        done, total = len(trainer.history), trainer.settings.epochs
+        self.bar = tqdm(None, self.label, total, False, initial=done, unit="epoch", mininterval=0.5)
+
+    def on_epoch(self, trainer: Trainer) -> None:
+        if self.bar is not None:
+            record = trainer.history[-1]
+            figures = f"loss {record['train_loss']:.3f}, val {100 * record['val_score']:.1f}"
+            self.bar.set_postfix_str(figures, refresh=False)
+            self.bar.update()
+
+    def on_end(self, trainer: Trainer) -> None:
+        if self.bar is not None:
+            self.bar.close()
