@@ -2,13 +2,17 @@
 
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from typing import cast
 
 import torch
 
 from .base import Backend
 
-NAMES = ("auto", "cpu", "chunked")
+NAMES = ("auto", "cpu", "triton", "chunked")
+
+_NEEDS = {"triton": ("triton",)}
+"""The top-level modules that a GPU back end imports."""
 
 
 @cache
@@ -16,16 +20,41 @@ def _load(name: str) -> Backend:
     return cast(Backend, import_module(f"{__name__}.{name}"))
 
 
+def _missing(name: str) -> list[str]:
+    return [module for module in _NEEDS.get(name, ()) if find_spec(module) is None]
+
+
+def _is_supported_gpu(device: torch.device) -> bool:
+    """The kernels' error bounds and tile shapes are those of NVIDIA's GPUs from sm_80."""
+    if device.type != "cuda" or torch.version.hip is not None:
+        return False
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _check_gpu_backend(name: str, device: torch.device) -> None:
+    if missing := _missing(name):
+        raise ValueError(f"backend {name!r} needs the module {missing[0]}, which is not installed")
+    interpreted = device.type == "cpu" and import_module(f"{__name__}.triton").INTERPRETED
+    if not interpreted and not _is_supported_gpu(device):
+        raise ValueError(
+            f"backend {name!r} needs tensors on an NVIDIA GPU from sm_80, got them on {device}"
+        )
+
+
 @cache
 def resolve(name: str, device: torch.device) -> Backend:
     """The back end called `name`, which must be able to run on `device`."""
-    if name == "auto":
-        name = "cpu" if device.type == "cpu" else "chunked"
-    if name == "cpu" and device.type != "cpu":
+    if name == "auto" and device.type == "cpu":
+        name = "cpu"
+    elif name == "auto":
+        name = "triton" if _is_supported_gpu(device) and not _missing("triton") else "chunked"
+    elif name == "cpu" and device.type != "cpu":
         raise ValueError(f"backend 'cpu' needs tensors on the CPU, got them on {device}")
+    elif name in _NEEDS:
+        _check_gpu_backend(name, device)
     return _load(name)
 
 
 def available_backends() -> dict[str, str]:
     """Each back end of this installation, with a line on what it runs on."""
-    return {name: _load(name).describe() for name in NAMES[1:]}
+    return {name: _load(name).describe() for name in NAMES[1:] if not _missing(name)}

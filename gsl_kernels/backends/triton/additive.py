@@ -1,0 +1,61 @@
+"""Selection in linear time for scores with no pair term.
+
+Queries with one span rank its keys alike. So only the first of each run of equal spans, its
+leader, selects, and it keeps one key more than asked, to replace a follower's own row.
+"""
+
+from math import inf
+
+import torch
+from torch import Tensor
+
+from ... import _weights
+from ..base import Selection, heads
+from . import stream
+from .job import Chunk, Job
+from .tuning import Tuning
+
+
+def pays(selection: Selection, tuning: Tuning) -> bool:
+    if selection.pair != "none" or selection.mask is not None:
+        return False
+    s, m = selection.query.shape[-2], selection.key.shape[-2]
+    return m >= tuning.screen_keys and heads(selection.query) * s * m * 64 >= tuning.screen_work
+
+
+def _shared_lists(bare: Selection, tuning: Tuning) -> tuple[Tensor, Tensor]:
+    """Each query's leader's ranks and indices."""
+    query, spans = bare.query, bare.spans
+    if spans is None:
+        job = Job(bare._replace(query=query[..., :1, :]), tuning)
+        stream.select(job)
+        ranks, indices = (x.expand(*query.shape[:-1], -1) for x in job.results()[:2])
+        return ranks, indices
+    job = Job(bare, tuning)
+    job.tile_by(stream.tile_of(job).rows)
+    leads = torch.ones((job.heads, job.args["padded"]), dtype=torch.int32, device=job.device)
+    leads[:, 1 : job.s] = (spans[1:, 1:] != spans[1:, :-1]).any(0)
+    stream.scan(job, Chunk(0, job.slots), counts=leads)
+    runs = leads[0, : job.s].cumsum(0)
+    leader = torch.searchsorted(runs, runs)
+    ranks, indices = (x.index_select(-2, leader) for x in job.results()[:2])
+    return ranks, indices
+
+
+def select(selection: Selection, tuning: Tuning) -> tuple[Tensor, Tensor, Tensor | None]:
+    k, spans = selection.k, selection.spans
+    plain = selection._replace(query_bias=None, row_scale=None, scale=1.0, slope=1.0, softmax=False)
+    z, indices = _shared_lists(
+        plain._replace(k=k + selection.exclude_self, exclude_self=False), tuning
+    )
+    if selection.exclude_self:
+        rows = torch.arange(z.shape[-2], device=z.device) if spans is None else spans[0]
+        past_self = (indices[..., :k] == rows[:, None]).cumsum(-1) > 0
+        z, indices = (torch.where(past_self, x[..., 1:], x[..., :k]) for x in (z, indices))
+    if selection.query_bias is not None:
+        z = z + selection.query_bias[..., None]
+    z = z * (selection.scale if selection.row_scale is None else selection.row_scale[..., None])
+    padding = indices < 0
+    values = _weights.activate(z, selection.slope).masked_fill(padding, -inf).contiguous()
+    weights = _weights.softmax(values).masked_fill(padding, 0) if selection.softmax else None
+    return values, indices.contiguous(), weights

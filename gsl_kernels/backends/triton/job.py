@@ -1,0 +1,174 @@
+"""A selection as the kernels see it.
+
+Queries are numbered by *slot*, `head·padded + i`, where `padded` is `s` rounded up so that no
+tile crosses heads. A launch covers a `Chunk` of slots, and scratch memory is indexed within it.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ... import _weights
+from ..._checks import accumulator
+from ..base import Selection, heads, mask_layout
+from .launch import cdiv, launch, power_of_two, round_up
+from .tuning import Tuning
+
+MAX_KEPT = 128
+"""The longest list that a kernel holds in registers. A larger k takes several rounds."""
+
+
+class Tensors(NamedTuple):
+    """Those of `Selection`, contiguous but for the mask, and the results."""
+
+    query: Any
+    key: Any
+    weight: Any
+    query_bias: Any
+    key_bias: Any
+    row_scale: Any
+    mask: Any
+    mask_offsets: Any
+    spans: Any
+    scores: Any  # the values: Triton's tuples keep that name for themselves
+    indices: Any
+    weights: Any
+
+
+class Chunk(NamedTuple):
+    start: int
+    size: int
+
+
+class Job:
+    """Allocates a selection's results, and passes each kernel the arguments that it names."""
+
+    def __init__(self, selection: Selection, tuning: Tuning) -> None:
+        self.selection, self.tuning = selection, tuning
+        query, key, mask = selection.query, selection.key, selection.mask
+        self.device, self.k = query.device, selection.k
+        self.heads, self.key_heads = heads(query), heads(key)
+        (self.s, self.d), self.m = query.shape[-2:], key.shape[-2]
+
+        values = query.new_empty((*query.shape[:-1], self.k), dtype=accumulator(query.dtype))
+        indices = torch.empty_like(values, dtype=torch.int64)
+        weights = torch.empty_like(values) if selection.softmax and self.k <= MAX_KEPT else None
+        offsets, row_stride, key_stride = (None, 0, 0) if mask is None else mask_layout(mask, query)
+        *dense, spans = (
+            None if x is None else x.contiguous() for x in (*selection[1:7], selection.spans)
+        )
+        self.tensors = Tensors._make((*dense, mask, offsets, spans, values, indices, weights))
+        self.args: dict[str, Any] = {
+            "job": self.tensors,
+            "s": self.s,
+            "m": self.m,
+            "d": self.d,
+            "k": self.k,
+            "group": self.heads // self.key_heads,
+            "exclude_self": int(selection.exclude_self),
+            "mask_row_stride": row_stride,
+            "mask_key_stride": key_stride,
+            "scale": selection.scale,
+            "slope": selection.slope,
+            "PAIR": selection.pair if self.d else "none",
+            "KEPT": min(max(power_of_two(self.k), 16), MAX_KEPT),
+        }
+
+    def tile_by(self, rows: int) -> None:
+        """Lays out the slots for tiles whose heights divide `rows`."""
+        self.tile_rows = rows
+        self.args["padded"] = padded = round_up(self.s, rows)
+        self.slots = self.heads * padded
+
+    def splits(self, rows: int) -> int:
+        """Among how many programs to share a tile's keys, so that two run on each processor."""
+        wanted = 2 * self.tuning.processors // cdiv(self.slots, rows)
+        return max(1, min(wanted, self.m // self.tuning.split_keys))
+
+    def chunk_size(self, bytes_per_slot: int) -> int:
+        """As many slots as fit the workspace, in whole waves of two programs a processor."""
+        size = max(1, self.tuning.workspace // (bytes_per_slot * self.tile_rows))
+        wave = 2 * self.tuning.processors
+        if size * self.tile_rows >= self.slots:
+            return self.slots
+        return (size if size < wave else size // wave * wave) * self.tile_rows
+
+    def chunks(self, size: int) -> Iterator[Chunk]:
+        return (Chunk(at, min(size, self.slots - at)) for at in range(0, self.slots, size))
+
+    def scratch(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def launch(self, function: Any, grid: tuple[int, ...], **args: Any) -> None:
+        launch(function, grid, self.device, **(self.args | args))
+
+    def results(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        values, indices, weights = self.tensors[-3:]
+        if self.selection.softmax and weights is None:
+            weights = _weights.softmax(values).masked_fill(indices < 0, 0)
+        return values, indices, weights
+
+
+class Queries(NamedTuple):
+    """A tile of slots inside a kernel. Those past a head's end stand in for its last query."""
+
+    local: Any
+    """The slot within its chunk."""
+    live: Any
+    head: Any
+    """A scalar."""
+    at: Any
+    """`head·s + i`."""
+    row: Any
+    first: Any
+    last: Any
+
+
+@triton.jit
+def locate(
+    spans: tl.tensor,
+    start: tl.tensor,
+    padded: tl.tensor,
+    s: tl.tensor,
+    m: tl.tensor,
+    ROWS: tl.constexpr,
+) -> Queries:
+    """The queries of this program, which takes the `program_id(0)`th tile from slot `start`."""
+    offset = tl.program_id(0).to(tl.int64) * ROWS
+    head = (start + offset) // padded
+    i = start + offset - head * padded + tl.arange(0, ROWS)
+    live = i < s
+    i = tl.minimum(i, s - 1)
+    if spans is None:
+        row = tl.minimum(i, m).to(tl.int32)
+        first = tl.zeros((ROWS,), tl.int32)
+        last = first + m
+    else:
+        row = tl.minimum(tl.load(spans + i), m).to(tl.int32)
+        first = tl.load(spans + s + i).to(tl.int32)
+        last = tl.load(spans + s + s + i).to(tl.int32)
+    return Queries(offset + tl.arange(0, ROWS), live, head, head * s + i, row, first, last)
+
+
+@triton.jit
+def key_range(queries: Queries, active: tl.tensor, m: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The smallest range that holds the spans of the active queries."""
+    active = active & (queries.first < queries.last)
+    return tl.min(tl.where(active, queries.first, m)), tl.max(tl.where(active, queries.last, 0))
+
+
+@triton.jit
+def within(queries: Queries, cols: tl.tensor) -> tl.tensor:
+    """`[rows, cols]`: whether each key lies in its query's span."""
+    width = (queries.last - queries.first).to(tl.uint32)
+    return (cols - queries.first[:, None]).to(tl.uint32) < width[:, None]
+
+
+@triton.jit
+def eligible(queries: Queries, cols: tl.tensor, exclude_self: tl.tensor) -> tl.tensor:
+    own = tl.where(exclude_self != 0, queries.row, -1)
+    return within(queries, cols) & (cols != own[:, None])

@@ -1,0 +1,120 @@
+"""Tile shapes and the sizes at which one kernel takes over from another.
+
+None of it affects a result. The values follow from register and shared-memory budgets;
+`bench/gpu.py` times the alternatives in `CANDIDATES`.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from .launch import power_of_two
+
+
+class Tile(NamedTuple):
+    rows: int
+    cols: int
+    depth: int
+    """Features in one step."""
+    warps: int
+    stages: int = 1
+
+    def narrowed(self, d: int) -> "Tile":
+        """The tile, no deeper than `d` features need."""
+        return self._replace(depth=min(self.depth, max(power_of_two(d), 4)))
+
+    def options(self) -> dict[str, int]:
+        """The arguments of a kernel that works on such tiles."""
+        shape = {"ROWS": self.rows, "COLS": self.cols, "DEPTH": self.depth}
+        return {**shape, "num_warps": self.warps, "num_stages": self.stages}
+
+
+class Tuning(NamedTuple):
+    processors: int = 108
+    workspace: int = 256 << 20
+    """Bytes of per-query scratch memory. More queries than fit go in chunks."""
+    screen_keys: int = 2048
+    screen_work: int = 1 << 31
+    """The screen's ten launches need this many keys, and this many pairs times (d + 64)."""
+    split_keys: int = 2048
+    """The fewest keys that are worth a program of their own."""
+    sample_cost: int = 256
+    """Rescoring a candidate costs about this many screened pairs."""
+    spare_candidates: int = 256
+
+    stream_dot: Tile = Tile(32, 64, 16, 4, 2)
+    stream: Tile = Tile(16, 128, 4, 4)
+    merge: Tile = Tile(1, 128, 1, 1)
+    prepare: Tile = Tile(32, 1, 64, 4)
+    bins: Tile = Tile(128, 64, 128, 4, 3)
+    threshold: Tile = Tile(1, 1, 1, 1)
+    hits: Tile = Tile(128, 64, 128, 4, 3)
+    expand: Tile = Tile(4, 32, 1, 4)
+    rescore: Tile = Tile(1, 32, 64, 2)
+    edge_pairs: Tile = Tile(64, 1, 64, 4)
+    segments: Tile = Tile(4, 8, 64, 2)
+    scatter: Tile = Tile(64, 1, 64, 4)
+
+
+AMPERE = Tuning()
+"""Fits the 99 KiB of shared memory that every GPU from sm_80 gives a block."""
+
+HOPPER = AMPERE._replace(processors=132, hits=Tile(128, 128, 128, 4, 2))
+"""Two blocks share a multiprocessor, so that one compares scores while the other multiplies."""
+
+INTERPRETER = Tuning(
+    processors=1,
+    stream_dot=Tile(128, 512, 64, 4),
+    stream=Tile(128, 256, 16, 4),
+    merge=Tile(128, 256, 1, 4),
+    prepare=Tile(128, 1, 128, 4),
+    threshold=Tile(128, 1, 1, 4),
+    hits=HOPPER.hits,
+    expand=Tile(128, 64, 1, 4),
+    rescore=Tile(128, 64, 64, 4),
+    edge_pairs=Tile(2048, 1, 64, 4),
+    segments=Tile(256, 16, 64, 4),
+    scatter=Tile(2048, 1, 64, 4),
+)
+"""The interpreter's time goes by operations, not elements."""
+
+CANDIDATES: dict[str, list[Tile] | list[int]] = {
+    "hits": [
+        Tile(128, 128, 128, 4, 2),
+        Tile(128, 64, 128, 4, 3),
+        Tile(128, 64, 128, 4, 2),
+        Tile(128, 128, 128, 8, 2),
+        Tile(256, 128, 128, 8, 3),
+        Tile(256, 64, 128, 8, 2),
+    ],
+    "bins": [Tile(128, 64, 128, 4, 3), Tile(128, 64, 128, 8, 3), Tile(256, 64, 128, 8, 3)],
+    "rescore": [Tile(1, 32, 64, 2), Tile(1, 32, 128, 4)],
+    "sample_cost": [64, 256, 1024],
+}
+
+_forced: list[Tuning] = []
+
+
+@contextmanager
+def forced(tuning: Tuning) -> Iterator[None]:
+    """Uses `tuning` on every device and thread, for tests and benchmarks."""
+    _forced.append(tuning)
+    try:
+        yield
+    finally:
+        _forced.pop()
+
+
+@cache
+def _default(device: torch.device) -> Tuning:
+    if device.type != "cuda":
+        return INTERPRETER
+    gpu = torch.cuda.get_device_properties(device)
+    return (HOPPER if gpu.major == 9 else AMPERE)._replace(processors=gpu.multi_processor_count)
+
+
+def current(device: torch.device) -> Tuning:
+    return _forced[-1] if _forced else _default(device)

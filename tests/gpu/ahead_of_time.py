@@ -1,0 +1,81 @@
+"""Compiles Triton kernels for a GPU that is not there, by intercepting their launches."""
+
+import contextlib
+import dataclasses
+import re
+import subprocess
+import tempfile
+from functools import cached_property
+from pathlib import Path
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+
+@dataclasses.dataclass
+class Compiled:
+    kernel: triton.compiler.CompiledKernel
+
+    @property
+    def name(self):
+        return self.kernel.name
+
+    @property
+    def shared(self):
+        return self.kernel.metadata.shared
+
+    def _dump(self, option):
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "kernel.cubin"
+            path.write_bytes(self.kernel.asm["cubin"])
+            command = [triton.knobs.nvidia.cuobjdump.path, option, path]
+            return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+    @cached_property
+    def usage(self):
+        """REG, STACK (which holds the spills) and so on, for one thread."""
+        found = re.findall(r"([A-Z]+):(\d+)", self._dump("--dump-resource-usage"))
+        return {name: int(value) for name, value in found}
+
+    @cached_property
+    def sass(self):
+        return self._dump("--dump-sass")
+
+    @property
+    def ptx(self):
+        return self.kernel.asm["ptx"]
+
+
+class _Driver:
+    def __init__(self, arch):
+        self.arch = arch
+
+    def get_current_device(self):
+        return self.arch  # Triton keeps a cache of kernels for each device
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.arch, 32)
+
+
+@contextlib.contextmanager
+def compiling(arch):
+    """Inside, a launch compiles its kernel for `arch` and adds it to the yielded list.
+
+    Nothing runs, so tensors may be on the meta device.
+    """
+    compiled, run = [], JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **kwargs):
+        compiled.append(Compiled(run(self, *args, grid=grid, warmup=True, **kwargs)))
+
+    driver = mock.Mock(active=_Driver(arch))
+    with (
+        mock.patch("triton.runtime.jit.driver", driver),
+        mock.patch.object(JITFunction, "run", compile_only),
+    ):
+        yield compiled
