@@ -3,16 +3,20 @@
 from .base import Model, Output, Shape
 from .dgsln import DGSLN, DGSLNSettings
 from .gcn import GCN
+from .hgpsl import HGPSL
 from .registry import MODELS, ModelSpec, find_model, register
+from .sagpool import SAGPool
 
 __all__ = [
     "DGSLN",
     "GCN",
+    "HGPSL",
     "MODELS",
     "DGSLNSettings",
     "Model",
     "ModelSpec",
     "Output",
+    "SAGPool",
     "Shape",
     "find_model",
     "register",

@@ -14,15 +14,14 @@ from ..nn import GSLConv, GSLPool, Regularizer, State, readout
 from ..settings import bounded
 from .base import Model, Output, Shape
 from .registry import ModelSpec, register
-from .stack import GRAPH_TASK, StackSettings, activation, head, layer_widths
+from .stack import GRAPH_TASK, PoolSettings, activation, head, layer_widths
 
 
 @dataclass(frozen=True)
-class DGSLNSettings(StackSettings):
+class DGSLNSettings(PoolSettings):
     """See `GraphLearner`, `GSLConv`, `GSLPool` and `Regularizer` for the fields they share."""
 
     pooling: Literal["none", "global", "hierarchical"] = "none"
-    ratio: float = bounded(0.5, 0, 1)
     conv: Literal["gcn", "gat", "sage", "gin"] = "gcn"
     k: int = bounded(4, 1)
     score: Literal["additive", "gatv2", "mlp", "weighted-cosine", "cosine", "l2", "dot"] = (
@@ -64,9 +63,9 @@ class DGSLN(Model):
         if shape.level == "node" and settings.pooling != "none":
             raise ValueError("pooling is for graph tasks: it needs a data set of graphs")
         options, relearn = _learner_options(shape, settings), not settings.fixed_graph
-        shared = {"share_weight": True, "projection": 0} if settings.share_weight else {}
+        own = dict(options, share_weight=True, projection=0) if settings.share_weight else options
         self.convs: Any = nn.ModuleList(
-            GSLConv(*widths, settings.conv, learn=relearn or depth == 0, **options | shared)
+            GSLConv(*widths, settings.conv, learn=relearn or depth == 0, **own)
             for depth, widths in enumerate(layer_widths(shape, settings))
         )
         count = {"none": 0, "global": 1, "hierarchical": settings.layers}[settings.pooling]

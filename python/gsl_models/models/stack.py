@@ -25,6 +25,12 @@ class StackSettings(Settings):
     layers: int = bounded(2, 1)
 
 
+@dataclass(frozen=True)
+class PoolSettings(StackSettings):
+    ratio: float = bounded(0.5, 1e-9, 1)
+    """The fraction of each graph's nodes that a pooling layer keeps."""
+
+
 def layer_widths(shape: Shape, settings: StackSettings) -> list[tuple[int, int]]:
     """A node task's last convolution gives the logits; a graph task's feeds the readout."""
     last = shape.outputs if shape.level == "node" else settings.hidden

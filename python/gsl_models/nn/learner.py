@@ -118,7 +118,7 @@ class GraphLearner(nn.Module):
             return select(self.k, rows).softmax()
         if self.sparsifier == "sparsemax":
             return full_sparsemax(select, layout, rows)
-        return full_softmax(select, layout, rows, self.k if self.sparsifier == "knn" else 0)
+        return full_softmax(select, layout, rows, self.k if self.sparsifier == "knn" else None)
 
     def extra_repr(self) -> str:
         score = f", score={self.score!r}" if isinstance(self.score, str) else ""

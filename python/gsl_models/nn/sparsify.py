@@ -1,6 +1,7 @@
 """Rules that look at a node's whole row of scores, built from `topk` without padding a batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import reduce
 from math import inf
 from operator import add
@@ -18,26 +19,33 @@ Rescore = Callable[[gk.TopK], tuple[Tensor, Tensor]]
 """The edges and scores that compete in the selected rows. No other may beat the last selected."""
 
 
-def all_rows(layout: Layout, rows: Tensor | None) -> Tensor:
+def _queries(layout: Layout, rows: Tensor | None) -> Tensor:
     return torch.arange(layout.num_nodes, device=layout.edge_index.device) if rows is None else rows
 
 
-def full_softmax(select: Select, layout: Layout, rows: Tensor | None, keep: int = 0) -> gk.Graph:
-    """The softmax of each whole row, cut afterwards to its `keep` largest entries if that is set.
+def whole_rows(select: Select, layout: Layout, rows: Tensor | None) -> Iterator[gk.TopK]:
+    """Every score within each graph, in one piece or more.
 
-    Graphs within a factor of two in size share a call, so memory follows Σ n² over the graphs.
+    Graphs within a factor of two in size share a piece, so memory follows Σ n² over the graphs.
     """
-    rows = all_rows(layout, rows)
+    rows = _queries(layout, rows)
+    if not len(rows):
+        yield select(1, rows)
     size = layout.sizes[layout.graph_ids[rows]]
     group = torch.frexp(size.float()).exponent
-    parts = []
     for members in [group == value for value in group.unique()]:
-        top = select(int(size[members].max()), rows[members])
-        weights, indices = top.values.softmax(1), top.indices
-        if keep:
-            weights, indices = weights[:, :keep], indices[:, :keep]
-        parts.append(gk.TopK(weights, indices, top.rows, top.size).graph())
-    return reduce(add, parts) if parts else select(1, rows).softmax()
+        yield select(int(size[members].max()), rows[members])
+
+
+def full_softmax(
+    select: Select, layout: Layout, rows: Tensor | None, keep: int | None = None
+) -> gk.Graph:
+    """The softmax of each whole row, cut afterwards to its `keep` largest entries."""
+    parts = (
+        replace(top, values=top.values.softmax(1)[:, :keep], indices=top.indices[:, :keep])
+        for top in whole_rows(select, layout, rows)
+    )
+    return reduce(add, (part.graph() for part in parts))
 
 
 def _sparsemax_level(scores: Tensor, row: Tensor, support: Tensor, size: int) -> Tensor:
@@ -68,7 +76,7 @@ def full_sparsemax(
     A row is settled once its worst selected score has no weight, since no key left out can then
     have any. The others are selected again with four times the k.
     """
-    rows, n, k, parts = all_rows(layout, rows), layout.num_nodes, 16, []
+    rows, n, k, parts = _queries(layout, rows), layout.num_nodes, 16, []
     while True:
         top = select(k, rows)
         edges, scores = rescore(top)

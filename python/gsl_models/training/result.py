@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from collections import OrderedDict
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -105,6 +106,7 @@ class Result:
             "predictions": None if isinstance(self.data, Data) else self.predict(),
             "extras": self.extras,
         }
+        _check_plain(content)
         with atomic_write(path) as file:
             torch.save(content, file)
 
@@ -127,6 +129,15 @@ def _as_graphs(data: Any) -> Any:
     if not isinstance(data, Data):
         return data
     return data.to_data_list() if hasattr(data, "to_data_list") else [data]
+
+
+def _check_plain(value: Any) -> None:
+    """Refuses what `load` could not open."""
+    if type(value) in (dict, OrderedDict, list, tuple):
+        for item in value.items() if isinstance(value, dict) else value:
+            _check_plain(item)
+    elif type(value) not in (type(None), bool, int, float, str, Tensor, torch.nn.Parameter):
+        raise TypeError(f"only tensors and plain values can be saved, got {type(value).__name__}")
 
 
 def _pack(data: Data) -> dict[str, Any]:
