@@ -1,1 +1,109 @@
-from .chunked import describe, edge_pairs, edge_sum, select  # noqa: F401
+"""Launchers of the C++ kernels. Each tuple lists the fields of a job in `csrc/cpu/api.h`."""
+
+import os
+
+import _gsl_kernels as native
+import torch
+from torch import Tensor
+
+from .._checks import accumulator, cast, check_choice
+from .base import Edges, Selection, heads, mask_layout
+
+# The enums of csrc/common/score.h.
+PAIRS = {"dot": 0, "l2": 1, "l1": 2, "none": 3}
+TERMS = {"copy": 0, "difference": 1, "sign": 2, "distance": 3}
+DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3, torch.bool: 4}
+
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU can run, the fastest last."""
+    return native.instruction_sets()
+
+
+def use_instruction_set(name: str) -> None:
+    """Switches the whole process to one of `instruction_sets()`."""
+    check_choice("the instruction set", name, instruction_sets())
+    native.use_instruction_set(name)
+
+
+if os.environ.get("GSL_KERNELS_ISA"):
+    use_instruction_set(os.environ["GSL_KERNELS_ISA"])
+
+
+def describe() -> str:
+    threads = torch.get_num_threads() if native.threaded else "1 (built without OpenMP)"
+    others = ", ".join(instruction_sets())
+    return f"C++ on {native.instruction_set()} (this CPU runs {others}); threads: {threads}"
+
+
+def plain(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """`x` as the kernels read it. The caller keeps the result alive while they do."""
+    return None if x is None else cast(x, dtype).contiguous()
+
+
+def address(x: Tensor | None) -> int:
+    return 0 if x is None else x.data_ptr()
+
+
+def select(job: Selection) -> tuple[Tensor, Tensor, Tensor | None]:
+    dtype, shape = accumulator(job.query.dtype), job.query.shape
+    query = plain(job.query, dtype)
+    key = query if job.key is job.query else plain(job.key, dtype)
+    small = (job.weight, job.query_bias, job.key_bias, job.row_scale)
+    inputs = (query, key, *[plain(x, dtype) for x in small], plain(job.spans, torch.int64))
+    mask: tuple[int, ...] = (0, 0, 0, 0, 0)
+    if job.mask is not None:
+        offsets, *strides = mask_layout(job.mask, job.query)
+        mask = (address(job.mask), address(offsets), DTYPES[job.mask.dtype], *strides)
+    values = job.query.new_empty((*shape[:-1], job.k), dtype=dtype)
+    indices = torch.empty_like(values, dtype=torch.int64)
+    weights = torch.empty_like(values) if job.softmax else None
+    fields = (
+        *(DTYPES[dtype], PAIRS[job.pair], heads(job.query), heads(job.key)),
+        *(shape[-2], job.key.shape[-2], shape[-1], job.k, *map(address, inputs), *mask),
+        *(float(job.scale), float(job.slope), job.exclude_self),
+        *(address(values), address(indices), address(weights)),
+    )
+    native.select(fields, torch.get_num_threads())
+    return values, indices, weights
+
+
+def _edge_sizes(edges: Edges, query: torch.Size, key: torch.Size) -> tuple[int, ...]:
+    return edges.col.numel(), query[:-1].numel(), key[:-1].numel(), key[:-2].numel()
+
+
+def edge_pairs(
+    pair: str, query: Tensor, key: Tensor, weight: Tensor | None, edges: Edges
+) -> Tensor:
+    dtype = accumulator(query.dtype)
+    index = [plain(x, torch.int64) for x in edges]
+    inputs = [plain(x, dtype) for x in (query, key, weight)]
+    out = query.new_empty(edges.col.shape, dtype=dtype)
+    fields = (
+        *(DTYPES[dtype], PAIRS[pair], *map(address, index)),
+        *_edge_sizes(edges, query.shape, key.shape),
+        *(query.shape[-1], *map(address, inputs), address(out)),
+    )
+    native.edge_pairs(fields, torch.get_num_threads())
+    return out
+
+
+def edge_sum(
+    term: str,
+    weight: Tensor,
+    source: Tensor,
+    target: Tensor | None,
+    edges: Edges,
+    transpose: bool,
+    shape: list[int],
+) -> Tensor:
+    index = [plain(x, torch.int64) for x in edges]
+    inputs = [plain(x, weight.dtype) for x in (weight, source, target)]
+    out = weight.new_empty(shape)
+    sides = (source.shape, out.shape) if transpose else (out.shape, source.shape)
+    fields = (
+        *(DTYPES[weight.dtype], TERMS[term], *map(address, index), *_edge_sizes(edges, *sides)),
+        *(shape[-1], transpose, *map(address, inputs), address(out)),
+    )
+    native.edge_sum(fields, torch.get_num_threads())
+    return out

@@ -1,9 +1,16 @@
 """The conformance suite runs on every back end: a test that takes `ops` runs once for each."""
 
+import contextlib
+
 import pytest
 import torch
 
-from kernels.targets import TARGETS
+from kernels.targets import CPU_TARGETS, TARGETS
+
+with contextlib.suppress(ModuleNotFoundError):
+    import kernels.gpu_targets
+
+    TARGETS = [*TARGETS, *kernels.gpu_targets.TARGETS]
 
 
 @pytest.fixture(autouse=True)
@@ -13,5 +20,11 @@ def _seeded():
 
 @pytest.fixture(params=TARGETS, ids=lambda target: target.name)
 def ops(request):
+    with request.param.active():
+        yield request.param
+
+
+@pytest.fixture(params=CPU_TARGETS, ids=lambda target: target.name)
+def cpu_ops(request):
     with request.param.active():
         yield request.param

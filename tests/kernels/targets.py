@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import torch
 
 import gsl_kernels as gk
+from gsl_kernels.backends import cpu
 
 
 @dataclasses.dataclass
@@ -41,4 +43,18 @@ class Target:
         return self._call(gk.Graph.from_edge_index, args, {})
 
 
-TARGETS = [Target("chunked", "chunked")]
+@contextlib.contextmanager
+def instruction_set(name):
+    before = cpu.native.instruction_set()
+    cpu.use_instruction_set(name)
+    try:
+        yield
+    finally:
+        cpu.use_instruction_set(before)
+
+
+CPU_TARGETS = [
+    Target(name, "cpu", active=functools.partial(instruction_set, name))
+    for name in cpu.instruction_sets()
+]
+TARGETS = [*CPU_TARGETS, Target("chunked", "chunked")]

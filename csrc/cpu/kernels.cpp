@@ -1,0 +1,22 @@
+// Compiled once for each instruction set, into the namespace GSL_ISA.
+#include "cpu/edges.h"
+#include "cpu/select/select.h"
+
+#define GSL_QUOTE(x) #x
+#define GSL_NAME(x) GSL_QUOTE(x)
+
+namespace gsl::cpu::GSL_ISA {
+
+template <class Job, auto Single, auto Double>
+void by_dtype(const Job& job, const Runtime& runtime) {
+  (job.dtype == Dtype::kFloat64 ? Double : Single)(job, runtime);
+}
+
+extern const Kernels kernels{
+    GSL_NAME(GSL_ISA),
+    by_dtype<SelectJob, select<float>, select<double>>,
+    by_dtype<EdgePairsJob, edge_pairs<float>, edge_pairs<double>>,
+    by_dtype<EdgeSumJob, edge_sum<float>, edge_sum<double>>,
+};
+
+}  // namespace gsl::cpu::GSL_ISA

@@ -1,0 +1,116 @@
+// Select: chooses a route and shares the work among threads. All routes give the same bits, so
+// the choice may depend on sizes, data and timing without changing a result.
+#pragma once
+
+#include <optional>
+
+#include "cpu/select/linear.h"
+#include "cpu/select/screen.h"
+#include "cpu/select/sweep.h"
+
+namespace gsl::cpu::GSL_ISA {
+
+template <class T>
+class Selector {
+  static constexpr int W = kLanes<T>;
+
+ public:
+  Selector(const SelectJob& job, const Runtime& runtime)
+      : job_(job), runtime_(runtime), exact_(job, job.key) {
+    double pairs = job.spans ? 0 : double(job.queries) * job.keys;
+    for (int64_t i = 0; job.spans && i < job.queries; ++i) pairs += job.last(i) - job.first(i);
+    mean_keys_ = pairs / job.queries;
+    const double groups = job.heads * ceil_div(job.queries, W);
+    threads_ =
+        threads_for(runtime, groups * (mean_keys_ * (job.dim / 2 + 4) + 150 * job.k + 8 * job.dim));
+    unsettled_.resize(threads_);
+  }
+
+  void run() {
+    std::vector<Queries> all;
+    for (int64_t head = 0; head < job_.heads; ++head) all.push_back({head, 0, job_.queries});
+    if constexpr (std::is_same_v<T, float>) {
+      if (Screen::suits(job_, mean_keys_)) {
+        if (const Screen screen(job_, runtime_); screen.usable()) {
+          sweep(screen, all);
+          return sweep_unsettled();
+        }
+      }
+    }
+    sweep(exact_, all);
+  }
+
+ private:
+  // Cuts the work into tasks: large enough to reuse each block of keys from cache, small enough
+  // for their panels to stay there, and for each thread to get several.
+  std::vector<Queries> tasks_for(const Scorer<T>& scorer, const std::vector<Queries>& work) const {
+    int64_t total = 0;
+    for (const Queries& queries : work) total += queries.size();
+    constexpr int64_t tile = kTileGroups * W;
+    const int64_t cached = (256 << 10) / (scorer.panel_size * sizeof(T) + 32 * scorer.keep);
+    const int64_t shared = threads_ == 1 ? total : total / (8 * threads_);
+    const int64_t step = std::max(tile, std::min({cached, shared, int64_t{256}}) / tile * tile);
+    std::vector<Queries> tasks;
+    for (const Queries& queries : work) {
+      for (int64_t i = 0; i < queries.size(); i += step) tasks.push_back(queries.part(i, step));
+    }
+    std::reverse(tasks.begin(), tasks.end());  // causal rows cost most at the end: start there
+    return tasks;
+  }
+
+  void sweep(const Scorer<T>& scorer, const std::vector<Queries>& work) {
+    const std::vector<Queries> tasks = tasks_for(scorer, work);
+    std::vector<Sweep<T>> sweeps(threads_);
+    if (threads_ > 1 && int64_t(tasks.size()) < 2 * threads_ &&
+        mean_keys_ >= 256.0 * threads_ * scorer.keep) {
+      for (const Queries& queries : tasks) {  // too few queries to share out: share the keys
+        parallel_for(runtime_, threads_, threads_, [&](int64_t part, int) {
+          sweeps[part].load(scorer, queries);
+          sweeps[part].run(part, threads_);
+        });
+        for (int part = 1; part < threads_; ++part) sweeps[0].absorb(sweeps[part]);
+        sweeps[0].finish(unsettled_[0]);
+      }
+      return;
+    }
+    // Near-duplicates defeat a screen. Once it has failed on too many rows, it is dropped.
+    std::atomic<int64_t> balance{0};
+    parallel_for(runtime_, threads_, tasks.size(), [&](int64_t task, int thread) {
+      const int64_t before = unsettled_[thread].size();
+      sweeps[thread].load(balance < 0 ? exact_ : scorer, tasks[task]);
+      sweeps[thread].run();
+      sweeps[thread].finish(unsettled_[thread]);
+      if (balance >= 0)
+        balance += tasks[task].size() - 3 * (int64_t(unsettled_[thread].size()) - before);
+    });
+  }
+
+  void sweep_unsettled() {
+    std::vector<int64_t> rows;
+    for (const auto& own : unsettled_) rows.insert(rows.end(), own.begin(), own.end());
+    std::sort(rows.begin(), rows.end());
+    std::vector<Queries> work;
+    for (int64_t i = 0; i < int64_t(rows.size()); ++i) {
+      const int64_t head = rows[i] / job_.queries;
+      if (work.empty() || work.back().head != head) work.push_back({head, i, i, rows.data()});
+      rows[i] %= job_.queries;
+      ++work.back().end;
+    }
+    sweep(exact_, work);
+  }
+
+  const SelectJob& job_;
+  const Runtime& runtime_;
+  const ExactScorer<T> exact_;
+  double mean_keys_;
+  int threads_;
+  std::vector<std::vector<int64_t>> unsettled_;  // for each thread
+};
+
+template <class T>
+void select(const SelectJob& job, const Runtime& runtime) {
+  if (job.pair == Pair::kNone && !job.mask) return select_linear<T>(job, runtime);
+  Selector<T>(job, runtime).run();
+}
+
+}  // namespace gsl::cpu::GSL_ISA

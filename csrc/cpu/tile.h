@@ -1,0 +1,124 @@
+// The register tile. Queries lie in the lanes and keys are broadcast, so keys need no packing:
+//
+//   out[g][j][lane] = Σ_t step(panel[g][t][lane], key[j][t])
+//
+// Each sum runs over t in order, in one lane. A pair's bits therefore depend on its two rows
+// alone: not on the tile's shape, the thread, or which of the two is the query.
+#pragma once
+
+#include "cpu/vec.h"
+
+namespace gsl::cpu::GSL_ISA {
+
+constexpr int kBlock = 96;                             // keys in a block
+constexpr int kTileGroups = kRegisters == 32 ? 4 : 2;  // groups of queries in a tile
+constexpr int64_t kDepth = 512;                        // features in a pass, to stay in cache
+
+// Calls `use(t, column)` for each t < dim, where lane i of `column` is `rows[i][t]`.
+template <class T, class Use>
+GSL_INLINE void for_columns(const T* const* rows, int64_t dim, Use use) {
+  constexpr int W = kLanes<T>;
+  along_row<T>(dim, [&](int64_t t, auto get, auto) __attribute__((always_inline)) {
+    Vec<T> square[W];
+    GSL_UNROLL
+    for (int i = 0; i < W; ++i) square[i] = get(rows[i]);
+    transpose(square);
+    GSL_UNROLL
+    for (int i = 0; i < W; ++i) {
+      if (t + i < dim) use(t + i, square[i]);
+    }
+  });
+}
+
+// A panel holds a group's rows feature by feature.
+template <class T>
+__attribute__((noinline)) void pack_panel(const T* const* rows, int64_t dim, Vec<T>* panel) {
+  for_columns(rows, dim, [panel](int64_t t, Vec<T> column) { panel[t] = column; });
+}
+
+template <class T, Pair P>
+struct PairStep {
+  using Word = T;
+  static constexpr bool kNeedsSpareRegister = P != Pair::kDot || kBytes == 16;
+  const T* weight;
+
+  GSL_INLINE Vec<T> start() const { return Vec<T>{}; }
+  GSL_INLINE Vec<T> operator()(Vec<T> sum, Vec<T> q, Vec<T> k, int64_t t) const {
+    return add_feature<P, Math>(sum, q, k, P == Pair::kL1 ? splat(weight[t]) : Vec<T>{});
+  }
+};
+
+// Calls `use` with the pair as a compile-time constant. "None" has no features, so any will do.
+template <class Use>
+GSL_INLINE auto with_pair(Pair pair, Use use) {
+  if (pair == Pair::kL2) return use(std::integral_constant<Pair, Pair::kL2>());
+  if (pair == Pair::kL1) return use(std::integral_constant<Pair, Pair::kL1>());
+  return use(std::integral_constant<Pair, Pair::kDot>());
+}
+
+template <class Word>
+struct Block {
+  const Vec<Word>* panels;
+  int64_t panel_stride;
+  int groups;       // at most kTileGroups
+  const Word* key;  // [keys, dim]
+  int keys;         // at most kBlock
+  int64_t dim;
+  Vec<Word>* out;  // [groups, kBlock]
+};
+
+template <int Groups, class Step>
+__attribute__((noinline)) void score_tiles(const Block<typename Step::Word> block,
+                                           const Step step) {
+  using Word = typename Step::Word;
+  constexpr int Keys = Groups == 1 ? 8 : kRegisters == 16 && Step::kNeedsSpareRegister ? 4 : 6;
+  static_assert(kBlock % Keys == 0);
+  int64_t begin = 0;
+  do {
+    const int64_t end = std::min(block.dim, begin + kDepth);
+    for (int j = 0; j < block.keys; j += Keys) {
+      Vec<Word> sum[Keys][Groups];
+      const Word* key[Keys];
+      GSL_UNROLL
+      for (int r = 0; r < Keys; ++r) {
+        key[r] = block.key + std::min(j + r, block.keys - 1) * block.dim;
+        GSL_UNROLL
+        for (int g = 0; g < Groups; ++g) {
+          sum[r][g] = begin ? block.out[g * kBlock + j + r] : step.start();
+        }
+      }
+      for (int64_t t = begin; t < end; ++t) {
+        Vec<Word> query[Groups];
+        GSL_UNROLL
+        for (int g = 0; g < Groups; ++g) query[g] = block.panels[g * block.panel_stride + t];
+        GSL_UNROLL
+        for (int r = 0; r < Keys; ++r) {
+          const Vec<Word> k = splat(key[r][t]);
+          GSL_UNROLL
+          for (int g = 0; g < Groups; ++g) sum[r][g] = step(sum[r][g], query[g], k, t);
+        }
+      }
+      GSL_UNROLL
+      for (int r = 0; r < Keys; ++r) {
+        GSL_UNROLL
+        for (int g = 0; g < Groups; ++g) block.out[g * kBlock + j + r] = sum[r][g];
+      }
+    }
+    begin = end;
+  } while (begin < block.dim);
+}
+
+template <class Step>
+void score_block(Block<typename Step::Word> block, const Step& step) {
+  if constexpr (kTileGroups == 4) {
+    if (block.groups == 4) return score_tiles<4>(block, step);
+  }
+  if (block.groups >= 2) {
+    score_tiles<2>(block, step);
+    block.panels += 2 * block.panel_stride;
+    block.out += 2 * kBlock;
+  }
+  if (block.groups % 2) score_tiles<1>(block, step);
+}
+
+}  // namespace gsl::cpu::GSL_ISA
