@@ -1,23 +1,62 @@
 """Registration with `torch.library`, under `torch.ops.gsl_kernels`."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
+from torch import Tensor
 
 _LIBRARY = torch.library.Library("gsl_kernels", "DEF")
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def operator(fake: Callable[..., Any]) -> Callable[[F], F]:
-    """Turns an annotated function into a registered op. `fake` gives the outputs' shapes."""
+def operator(fake: Callable[..., Any], per_head: Sequence[str] = ()) -> Callable[[F], F]:
+    """Turns an annotated function into a registered op.
+
+    `fake` gives the outputs' shapes. `per_head` names the arguments whose leading dimensions are
+    heads, which lets `vmap` make one call where it would otherwise make one for each sample.
+    """
 
     def register(function: F) -> F:
         name = function.__name__
         _LIBRARY.define(torch.library.infer_schema(function, mutates_args=(), op_name=name))
         _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"gsl_kernels::{name}", fake, lib=_LIBRARY)
-        return cast(F, getattr(torch.ops.gsl_kernels, name).default)
+        op = getattr(torch.ops.gsl_kernels, name).default
+        torch.library.register_fake(op, fake, lib=_LIBRARY)
+        rule = partial(_vmap, op, list(inspect.signature(function).parameters), per_head)
+        torch.library.register_vmap(op, rule, lib=_LIBRARY)
+        return cast(F, op)
 
     return register
+
+
+def _vmap(
+    op: Any, names: list[str], per_head: Sequence[str], info: Any, dims: Any, *args: Any
+) -> tuple[Any, int]:
+    size, named = info.batch_size, dict(zip(names, args, strict=True))
+    mapped = {name for name, dim in zip(names, dims, strict=True) if isinstance(dim, int)}
+    for name in mapped:
+        named[name] = named[name].movedim(dims[names.index(name)], 0)
+
+    # Edges listed with their rows have no heads.
+    if not mapped.issubset(per_head) or named.get("row") is not None:
+        calls = [op(*(x[i] if n in mapped else x for n, x in named.items())) for i in range(size)]
+        if isinstance(calls[0], Tensor):
+            return torch.stack(calls), 0
+        return tuple(torch.stack(parts) for parts in zip(*calls, strict=True)), 0
+
+    for name in per_head:
+        x = named[name]
+        if name == "shape":
+            named[name] = [size, *x]
+        elif x is not None and name not in mapped:
+            named[name] = x.expand(size, *x.shape)
+    while named.get("mask") is not None and named["mask"].dim() < named["query"].dim():
+        named["mask"] = named["mask"].unsqueeze(1)  # it broadcasts from the right
+    out = op(*named.values())
+    if isinstance(out, Tensor):
+        return out, 0
+    return tuple(x.expand(size, 0) if x.shape == (0,) else x for x in out), 0

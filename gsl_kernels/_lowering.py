@@ -43,7 +43,10 @@ def align_heads(named: dict[str, Tensor], grouped: bool = False) -> list[Tensor]
     Those keep their last leading dimensions where neighbouring query heads share them.
     """
     query, *others = named.values()
-    if all(x.shape[:-2] == query.shape[:-2] for x in others):
+    for x in others:
+        if not (x.dim() == query.dim() == 2 or x.shape[:-2] == query.shape[:-2]):
+            break
+    else:
         return [query, *others]
     leads = [list(x.shape[:-2]) for x in named.values()]
     if grouped and query.dim() > 2:
@@ -74,12 +77,11 @@ def check_operands(query: Tensor, key: Tensor) -> None:
     checks.check_features("query", query)
     if key is not query:
         checks.check_features("key", key, query)
-        if key.shape[-1] != query.shape[-1]:
-            raise ValueError(
-                f"key must have the {query.shape[-1]} features of query, got {key.shape[-1]}"
-            )
-    if key.shape[-2] > MAX_KEYS:
-        raise ValueError(f"key must have at most {MAX_KEYS} rows, got {key.shape[-2]}")
+    *_, m, d = key.shape
+    if d != query.shape[-1]:
+        raise ValueError(f"key must have the {query.shape[-1]} features of query, got {d}")
+    if m > MAX_KEYS:
+        raise ValueError(f"key must have at most {MAX_KEYS} rows, got {m}")
 
 
 def _check_side(
@@ -116,7 +118,8 @@ def lower_spans(query: Tensor, m: int, scope: Scope, rows: Tensor | None) -> Ten
             raise ValueError(
                 f"key_ptr must have the {ptr.shape[0]} entries of ptr, got {key_ptr.shape[0]}"
             )
-    return key_spans(query.detach(), n, m, rows, batch, ptr, key_batch, key_ptr, scope.is_causal)
+    like = torch.empty(0, device=query.device)
+    return key_spans(like, n, m, rows, batch, ptr, key_batch, key_ptr, scope.is_causal)
 
 
 def _lower_scale(

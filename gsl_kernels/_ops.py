@@ -19,7 +19,7 @@ def _like_select(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     return values, indices, values.new_empty(shape if job.softmax else 0)
 
 
-@operator(_like_select)
+@operator(_like_select, ("query", "key", "query_bias", "key_bias", "row_scale", "mask"))
 def select(
     pair: str,
     query: Tensor,
@@ -44,7 +44,7 @@ def select(
         *(scale, slope, exclude_self, min(k, key.shape[-2]), softmax),
     )
     kernels = resolve(backend, query.device)
-    if job.k == 0 or 0 in query.shape[:-1]:
+    if job.k == 0 or (not query.numel() and 0 in query.shape[:-1]):
         return _like_select(*job, backend)
     values, indices, weights = kernels.select(job)
     return values, indices, values.new_empty(0) if weights is None else weights
@@ -55,7 +55,7 @@ def _like_pairs(pair: str, query: Tensor, *args: Any) -> Tensor:
     return query.new_empty(col.shape, dtype=accumulator(query.dtype))
 
 
-@operator(_like_pairs)
+@operator(_like_pairs, ("query", "key", "col"))
 def edge_pairs(
     pair: str,
     query: Tensor,
@@ -76,7 +76,7 @@ def _like_sum(term: str, weight: Tensor, *args: Any) -> Tensor:
     return weight.new_empty(shape)
 
 
-@operator(_like_sum)
+@operator(_like_sum, ("weight", "source", "target", "col", "shape"))
 def edge_sum(
     term: str,
     weight: Tensor,

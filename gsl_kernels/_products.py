@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
+from torch.autograd import Function, forward_ad
 
 from . import _ops
 from ._checks import accumulator, cast
@@ -17,9 +17,12 @@ from .backends.base import Edges
 
 def run(function: type[Function], *args: Any) -> Any:
     """`function.apply(*args)`, skipping autograd's overhead when no gradient is wanted."""
+    # Under `vmap` and in forward mode, a tensor can carry derivatives without `requires_grad`.
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return function.apply(*_distinct(args))
     if torch.is_grad_enabled():
         for arg in args:
-            if isinstance(arg, Tensor) and arg.requires_grad:
+            if getattr(arg, "requires_grad", False):
                 return function.apply(*_distinct(args))
     return function.forward(*args)
 
@@ -88,6 +91,8 @@ def pair_gradients(
 
 
 class _EdgePairs(Function):
+    generate_vmap_rule = True
+
     @staticmethod
     def forward(*args: Any) -> Tensor:
         return _ops.edge_pairs(*args)
@@ -107,6 +112,8 @@ class _EdgePairs(Function):
 
 
 class _EdgeSum(Function):
+    generate_vmap_rule = True
+
     @staticmethod
     def forward(*args: Any) -> Tensor:
         return _ops.edge_sum(*args)
@@ -138,6 +145,8 @@ def row_dot(x: Tensor, vector: Tensor) -> Tensor:
 
 
 class _RowDot(Function):
+    generate_vmap_rule = True
+
     @staticmethod
     def forward(x: Tensor, vector: Tensor) -> Tensor:
         col = x.new_zeros((*x.shape[:-1], 1), dtype=torch.int64)

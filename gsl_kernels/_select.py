@@ -51,6 +51,8 @@ def _mask_gradient(mask: Tensor, spans: Tensor | None, grad: Tensor, indices: Te
 
 
 class _Select(Function):
+    generate_vmap_rule = True
+
     @staticmethod
     def forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
         return _ops.select(*args)

@@ -76,7 +76,7 @@ def topk_attention(
     out = checks.cast(out, checks.autocast_dtype(query) or query.dtype)
     if rows is None:
         return out
-    return out.new_zeros((*query.shape[:-1], out.shape[-1])).index_copy_(-2, rows, out)
+    return out.new_zeros((*query.shape[:-1], out.shape[-1])).index_copy(-2, rows, out)
 
 
 class SparseTopKAttention(nn.Module):

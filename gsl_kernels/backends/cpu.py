@@ -1,13 +1,14 @@
 """Launchers of the C++ kernels. Each tuple lists the fields of a job in `csrc/cpu/api.h`."""
 
 import os
+from math import prod
 
 import _gsl_kernels as native
 import torch
 from torch import Tensor
 
 from .._checks import accumulator, cast, check_choice
-from .base import Edges, Selection, heads, mask_layout
+from .base import Edges, Selection, mask_layout
 
 # The enums of csrc/common/score.h.
 PAIRS = {"dot": 0, "l2": 1, "l1": 2, "none": 3}
@@ -46,23 +47,29 @@ def address(x: Tensor | None) -> int:
 
 
 def select(job: Selection) -> tuple[Tensor, Tensor, Tensor | None]:
-    dtype, shape = accumulator(job.query.dtype), job.query.shape
-    query = plain(job.query, dtype)
-    key = query if job.key is job.query else plain(job.key, dtype)
-    small = (job.weight, job.query_bias, job.key_bias, job.row_scale)
-    inputs = (query, key, *[plain(x, dtype) for x in small], plain(job.spans, torch.int64))
+    # On a graph of 30 nodes each call here costs about as much as the kernel, so there are few.
+    dtype, (*lead, s, d), (*key_lead, m, _) = (
+        accumulator(job.query.dtype),
+        job.query.shape,
+        job.key.shape,
+    )
+    query = cast(job.query, dtype).contiguous()
+    key = query if job.key is job.query else cast(job.key, dtype).contiguous()
+    optional = (job.weight, job.query_bias, job.key_bias, job.row_scale)
+    inputs = [x if x is None else plain(x, dtype) for x in optional]
+    spans = plain(job.spans, torch.int64)
     mask: tuple[int, ...] = (0, 0, 0, 0, 0)
     if job.mask is not None:
-        offsets, *strides = mask_layout(job.mask, job.query)
+        offsets, *strides = mask_layout(job.mask, query)
         mask = (address(job.mask), address(offsets), DTYPES[job.mask.dtype], *strides)
-    values = job.query.new_empty((*shape[:-1], job.k), dtype=dtype)
+    values = query.new_empty((*lead, s, job.k))
     indices = torch.empty_like(values, dtype=torch.int64)
     weights = torch.empty_like(values) if job.softmax else None
     fields = (
-        *(DTYPES[dtype], PAIRS[job.pair], heads(job.query), heads(job.key)),
-        *(shape[-2], job.key.shape[-2], shape[-1], job.k, *map(address, inputs), *mask),
-        *(float(job.scale), float(job.slope), job.exclude_self),
-        *(address(values), address(indices), address(weights)),
+        *(DTYPES[dtype], PAIRS[job.pair], prod(lead), prod(key_lead), s, m, d, job.k),
+        *map(address, (query, key, *inputs, spans)),
+        *(*mask, float(job.scale), float(job.slope), job.exclude_self),
+        *map(address, (values, indices, weights)),
     )
     native.select(fields, torch.get_num_threads())
     return values, indices, weights
