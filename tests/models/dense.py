@@ -124,7 +124,7 @@ def dgsln(model, graph):
     given, total, outputs, pooling = a, 0, [], model.settings.pooling
     for depth, layer in enumerate(model.convs):
         logits, a, penalty = conv(layer, x, a, given)
-        x, total = F.leaky_relu(logits), total + penalty
+        x, total = F.leaky_relu(logits, 0.01 * (model.head is None)), total + penalty
         if pooling == "hierarchical":
             x, a, given, penalty = pool(model.pools[depth], x, a, given)
             total = total + penalty
@@ -140,7 +140,7 @@ def dgsln(model, graph):
 def hgpsl(model, graph):
     x, a, settings, summary = graph.x, adjacency_of(graph), model.settings, 0
     for depth, layer in enumerate(model.convs):
-        x = F.leaky_relu(gcn(layer, x, a))
+        x = gcn(layer, x, a).relu()
         if depth < len(model.pools):
             d = a.sum(1).rsqrt().nan_to_num(posinf=0).diag()
             information = (x - d @ a @ d @ x).abs().sum(1)

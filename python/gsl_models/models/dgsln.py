@@ -14,7 +14,7 @@ from ..nn import GSLConv, GSLPool, Regularizer, State, readout
 from ..settings import bounded
 from .base import Model, Output, Shape
 from .registry import ModelSpec, register
-from .stack import GRAPH_TASK, PoolSettings, activation, head, layer_widths
+from .stack import CITATION, GRAPH_TASK, PoolSettings, head, layer_widths
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,8 @@ class DGSLNSettings(PoolSettings):
         "additive"
     )
     projection: int = bounded(16)
-    share_weight: bool = False
+    share_weight: bool = True
+    """With conv="gcn", score the convolution's own `x @ W` in place of a projection."""
     scale: float = bounded(1.0)
     sample: int | float | None = bounded(None)
     sparsifier: Literal["topk", "dense", "sparsemax", "knn"] = "topk"
@@ -63,7 +64,8 @@ class DGSLN(Model):
         if shape.level == "node" and settings.pooling != "none":
             raise ValueError("pooling is for graph tasks: it needs a data set of graphs")
         options, relearn = _learner_options(shape, settings), not settings.fixed_graph
-        own = dict(options, share_weight=True, projection=0) if settings.share_weight else options
+        shared = settings.share_weight and settings.conv == "gcn"
+        own = dict(options, share_weight=True, projection=0) if shared else options
         self.convs: Any = nn.ModuleList(
             GSLConv(*widths, settings.conv, learn=relearn or depth == 0, **own)
             for depth, widths in enumerate(layer_widths(shape, settings))
@@ -93,7 +95,7 @@ class DGSLN(Model):
         if self.head is not None:
             return self._run_graphs(state, regularize, self.head)
         for depth, conv in enumerate(self.convs):
-            hidden = activation(state.x) if depth else state.x
+            hidden = nn.functional.leaky_relu_(state.x) if depth else state.x
             state = state._replace(x=dropout(hidden, self.settings.dropout, self.training))
             state = conv.step(state, regularize)
         return Output(state.x, state.regularizer, state.graph, hidden)
@@ -102,7 +104,7 @@ class DGSLN(Model):
         pooling, outputs, graph = self.settings.pooling, [], state.graph
         for depth, conv in enumerate(self.convs):
             state = conv.step(state, regularize)
-            state = state._replace(x=activation(state.x))
+            state = state._replace(x=state.x.relu_())
             if depth == 0 or pooling != "hierarchical":
                 graph = state.graph
             if pooling == "hierarchical":
@@ -120,10 +122,12 @@ class DGSLN(Model):
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "graph": {**GRAPH_TASK, "projection": 0},
+    "graph": {**GRAPH_TASK, "projection": 0, "share_weight": False},
     "no-edges": {"score": "cosine"},
+    "no-edges/node": {"share_weight": False, "projection": 0, "scale": 10.0, "k": 8, "gate": 1.0},
+    **CITATION,
     "as-printed": {"score": "additive", "share_weight": False, "gate": 1.0, "reduction": "sum"},
-    "as-printed/node": {"fusion": "node", "lr": 0.1, "projection": 16},
+    "as-printed/node": {"fusion": "node", "lr": 0.1, "dropout": 0.5, "epochs": 200},
     "glcn-loss": {"smoothness": 0.01, "barrier": 0.0, "frobenius": 2e-4, "divergence": "squared"},
 }
 

@@ -7,7 +7,7 @@ from ..nn import GCNLayer, State, readout
 from ..nn.conv import gcn_norm
 from .base import Model, Output, Shape
 from .registry import ModelSpec, register
-from .stack import GRAPH_TASK, StackSettings, activation, head, layer_widths
+from .stack import CITATION, GRAPH_TASK, StackSettings, head, layer_widths
 
 
 class GCN(Model):
@@ -23,13 +23,13 @@ class GCN(Model):
         normalized = cache["gcn"][1]
         if self.head is not None:
             for conv in self.convs:
-                x = activation(conv(x, normalized))
+                x = conv(x, normalized).relu_()
             x = readout(x, state.layout)
             return Output(self.head(x), graph=state.graph, embedding=x)
         for depth, conv in enumerate(self.convs):
-            hidden = activation(x) if depth else x
+            hidden = nn.functional.leaky_relu_(x) if depth else x
             x = conv(dropout(hidden, self.settings.dropout, self.training), normalized)
         return Output(x, graph=state.graph, embedding=hidden)
 
 
-register(ModelSpec("gcn", StackSettings, GCN, {"graph": GRAPH_TASK}))
+register(ModelSpec("gcn", StackSettings, GCN, {"graph": GRAPH_TASK, **CITATION}))

@@ -16,7 +16,7 @@ from ..nn.sparsify import full_sparsemax, whole_rows
 from ..settings import bounded
 from .base import Model, Output, Shape
 from .registry import ModelSpec, register
-from .stack import GRAPH_TASK, PoolSettings, activation, head, layer_widths
+from .stack import GRAPH_TASK, PoolSettings, head, layer_widths
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class HGPSL(Model):
     def run(self, state: State) -> Output:
         graph, outputs = state.graph, []
         for depth, conv in enumerate(self.convs):
-            state = state._replace(x=activation(conv(state.x, gcn_norm(state.graph, state.layout))))
+            state = state._replace(x=conv(state.x, gcn_norm(state.graph, state.layout)).relu_())
             if depth < len(self.pools):
                 state = self.pools[depth](state)
             outputs.append(readout(state.x, state.layout))

@@ -10,7 +10,7 @@ from torch_geometric.nn import GCNConv, SAGPooling, global_max_pool, global_mean
 from ..nn import State
 from .base import Model, Output, Shape
 from .registry import ModelSpec, register
-from .stack import GRAPH_TASK, PoolSettings, activation, head, layer_widths
+from .stack import GRAPH_TASK, PoolSettings, head, layer_widths
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class SAGPool(Model):
             return torch.cat([f(x, batch, count) for f in (global_mean_pool, global_max_pool)], 1)
 
         for depth, conv in enumerate(self.convs):
-            x = activation(conv(x, edges))
+            x = conv(x, edges).relu_()
             if self.hierarchical:
                 x, edges, _, batch, _, _ = self.pools[depth](x, edges, batch=batch)
             outputs.append(readout(x, batch) if self.hierarchical else x)

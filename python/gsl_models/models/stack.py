@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..settings import Settings, bounded
 from .base import Shape
@@ -18,6 +18,9 @@ GRAPH_TASK = {
     "monitor": "loss",
 }
 """The DGSLN paper's settings for graph classification."""
+
+CITATION = {name: {"dropout": 0.8, "epochs": 300} for name in ("cora", "citeseer")}
+"""Chosen on validation, and given to DGSLN and GCN alike."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +38,6 @@ def layer_widths(shape: Shape, settings: StackSettings) -> list[tuple[int, int]]
     """A node task's last convolution gives the logits; a graph task's feeds the readout."""
     last = shape.outputs if shape.level == "node" else settings.hidden
     return list(pairwise([shape.features, *[settings.hidden] * (settings.layers - 1), last]))
-
-
-def activation(x: Tensor) -> Tensor:
-    """LeakyReLU, in place."""
-    return nn.functional.leaky_relu_(x)
 
 
 def head(in_channels: int, shape: Shape, settings: Settings) -> nn.Module:

@@ -3,7 +3,8 @@
 from .conv import GCNLayer, GSLConv
 from .learner import GraphLearner
 from .messages import WithLearnedGraph, weighted_messages
-from .pool import GSLPool, readout
+from .pool import GSLPool
+from .summary import readout
 from .regularizer import Regularizer
 from .state import Layout, State
 

@@ -1,4 +1,4 @@
-"""Pooling that relearns the reduced graph (Eq. 16), and the readout (Eq. 19)."""
+"""Pooling that relearns the reduced graph (Eq. 16)."""
 
 from numbers import Integral
 from typing import Any
@@ -11,20 +11,6 @@ import gsl_kernels as gk
 from ..features import to_dense
 from .learner import GraphLearner
 from .state import Layout, State
-
-
-def readout(x: Tensor, layout: Layout) -> Tensor:
-    """The mean and the maximum of each graph's rows, side by side; zeros for an empty graph."""
-    nodes, sizes = torch.arange(len(x), device=x.device), layout.sizes
-    if not len(x):
-        return x.new_zeros(layout.num_graphs, 2 * x.shape[1])
-    share = (1 / sizes.to(x.dtype))[layout.graph_ids]
-    members = torch.stack((nodes, layout.graph_ids))
-    mean = gk.Graph.from_edge_index(members, share, (layout.num_graphs, len(x))) @ x
-    # The bag's argmax and a gather are far cheaper, both ways, than `scatter_reduce`.
-    winners = torch.embedding_bag(x.detach(), nodes, layout.ptr[:-1], False, 2)[3]
-    largest = x.gather(0, winners.clamp_min(0)) * (sizes > 0)[:, None]
-    return torch.cat((mean, largest), 1)
 
 
 def best_nodes(score: Tensor, ratio: int | float, layout: Layout) -> tuple[Tensor, Layout]:
