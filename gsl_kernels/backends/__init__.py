@@ -9,9 +9,9 @@ import torch
 
 from .base import Backend
 
-NAMES = ("auto", "cpu", "triton", "chunked")
+NAMES = ("auto", "cpu", "triton", "cuda", "chunked")
 
-_NEEDS = {"triton": ("triton",)}
+_NEEDS = {"triton": ("triton",), "cuda": ("triton", "_gsl_kernels_cuda")}
 """The top-level modules that a GPU back end imports."""
 
 
@@ -34,7 +34,7 @@ def _is_supported_gpu(device: torch.device) -> bool:
 def _check_gpu_backend(name: str, device: torch.device) -> None:
     if missing := _missing(name):
         raise ValueError(f"backend {name!r} needs the module {missing[0]}, which is not installed")
-    interpreted = device.type == "cpu" and import_module(f"{__name__}.triton").INTERPRETED
+    interpreted = device.type == "cpu" and import_module(f"{__name__}.{name}").runs_on_host()
     if not interpreted and not _is_supported_gpu(device):
         raise ValueError(
             f"backend {name!r} needs tensors on an NVIDIA GPU from sm_80, got them on {device}"
@@ -46,7 +46,7 @@ def resolve(name: str, device: torch.device) -> Backend:
     """The back end called `name`, which must be able to run on `device`."""
     if name == "auto" and device.type == "cpu":
         name = "cpu"
-    elif name == "auto":
+    elif name == "auto":  # never "cuda", which has yet to be measured faster on any shape
         name = "triton" if _is_supported_gpu(device) and not _missing("triton") else "chunked"
     elif name == "cpu" and device.type != "cpu":
         raise ValueError(f"backend 'cpu' needs tensors on the CPU, got them on {device}")

@@ -2,16 +2,26 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
 import subprocess
 import tempfile
-from functools import cached_property
 from pathlib import Path
 from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
+
+
+@functools.cache
+def dump(cubin, option):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "kernel.cubin"
+        path.write_bytes(cubin)
+        return subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, option, path], text=True
+        )
 
 
 @dataclasses.dataclass
@@ -26,22 +36,17 @@ class Compiled:
     def shared(self):
         return self.kernel.metadata.shared
 
-    def _dump(self, option):
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder) / "kernel.cubin"
-            path.write_bytes(self.kernel.asm["cubin"])
-            command = [triton.knobs.nvidia.cuobjdump.path, option, path]
-            return subprocess.run(command, check=True, capture_output=True, text=True).stdout
-
-    @cached_property
+    @property
     def usage(self):
         """REG, STACK (which holds the spills) and so on, for one thread."""
-        found = re.findall(r"([A-Z]+):(\d+)", self._dump("--dump-resource-usage"))
+        found = re.findall(
+            r"([A-Z]+):(\d+)", dump(self.kernel.asm["cubin"], "--dump-resource-usage")
+        )
         return {name: int(value) for name, value in found}
 
-    @cached_property
+    @property
     def sass(self):
-        return self._dump("--dump-sass")
+        return dump(self.kernel.asm["cubin"], "--dump-sass")
 
     @property
     def ptx(self):

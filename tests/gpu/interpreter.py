@@ -12,8 +12,8 @@ import torch
 GPU = torch.cuda.is_available()
 AVAILABLE = importlib.util.find_spec("triton") is not None
 
-if AVAILABLE and not GPU:
-    if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
+if AVAILABLE and not GPU and "TRITON_INTERPRET" not in os.environ:
+    if "triton" in sys.modules:
         raise RuntimeError("Triton was imported before the tests could set TRITON_INTERPRET")
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -21,6 +21,7 @@ if AVAILABLE and not GPU:
 @contextlib.contextmanager
 def interpreting():
     """Makes the interpreter quiet and quicker, and mends Triton 3.6's under NumPy 2.4."""
+    from triton.language.semantic import TritonSemantic
     from triton.runtime import interpreter
 
     patch_tensor, patch_language = interpreter._patch_lang_tensor, interpreter._patch_lang
@@ -46,5 +47,7 @@ def interpreting():
         mock.patch.object(interpreter, "_patch_lang_tensor", with_scalar_index),
         mock.patch.object(interpreter, "_patch_lang", patch_for_launch),
         mock.patch.object(interpreter.InterpretedFunction, "__call__", call),
+        # This doubles each integer operation for an assertion that only debug mode makes.
+        mock.patch.object(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None),
     ):
         yield

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from ..base import Selection
 from . import additive, screen, stream, tuning
-from .job import Job
+from .job import Job, is_large
 from .launch import INTERPRETED
 from .sparse import edge_pairs, edge_sum
 
-__all__ = ["INTERPRETED", "describe", "edge_pairs", "edge_sum", "select"]
+__all__ = ["describe", "edge_pairs", "edge_sum", "runs_on_host", "select"]
 
 
 def describe() -> str:
@@ -20,12 +20,18 @@ def describe() -> str:
     return f"Triton {triton.__version__}, on NVIDIA GPUs from sm_80{found}"
 
 
+def runs_on_host() -> bool:
+    """Whether TRITON_INTERPRET=1 was set when Triton was imported."""
+    return INTERPRETED
+
+
 def select(selection: Selection) -> tuple[Tensor, Tensor, Tensor | None]:
     tuned = tuning.current(selection.query.device)
-    if additive.pays(selection, tuned):
+    large = is_large(selection, tuned)
+    if large and additive.applies(selection):
         return additive.select(selection, tuned)
     job = Job(selection, tuned)
-    if screen.applies(selection) and screen.pays(job):
+    if large and screen.applies(selection):
         screen.select(job)
     else:
         stream.select(job)

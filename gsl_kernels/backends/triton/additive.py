@@ -10,17 +10,14 @@ import torch
 from torch import Tensor
 
 from ... import _weights
-from ..base import Selection, heads
+from ..base import Selection
 from . import stream
 from .job import Chunk, Job
 from .tuning import Tuning
 
 
-def pays(selection: Selection, tuning: Tuning) -> bool:
-    if selection.pair != "none" or selection.mask is not None:
-        return False
-    s, m = selection.query.shape[-2], selection.key.shape[-2]
-    return m >= tuning.screen_keys and heads(selection.query) * s * m * 64 >= tuning.screen_work
+def applies(selection: Selection) -> bool:
+    return selection.pair == "none" and selection.mask is None
 
 
 def _shared_lists(bare: Selection, tuning: Tuning) -> tuple[Tensor, Tensor]:

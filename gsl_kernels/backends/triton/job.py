@@ -44,6 +44,16 @@ class Chunk(NamedTuple):
     size: int
 
 
+def is_large(selection: Selection, tuning: Tuning) -> bool:
+    """Whether the streaming kernel alone would take longer than ten launches."""
+    (s, d), m = selection.query.shape[-2:], selection.key.shape[-2]
+    work = heads(selection.query) * s * m * (d + 64)
+    # The host cannot see how short the spans are, and in a batch of graphs most are.
+    return m >= tuning.large_keys and work >= tuning.large_work * (
+        1 if selection.spans is None else 8
+    )
+
+
 class Job:
     """Allocates a selection's results, and passes each kernel the arguments that it names."""
 
@@ -85,9 +95,11 @@ class Job:
         self.slots = self.heads * padded
 
     def splits(self, rows: int) -> int:
-        """Among how many programs to share a tile's keys, so that two run on each processor."""
-        wanted = 2 * self.tuning.processors // cdiv(self.slots, rows)
-        return max(1, min(wanted, self.m // self.tuning.split_keys))
+        """Among how many programs to share a tile's keys, to fill waves of two a processor."""
+        tiles, wave = cdiv(self.slots, rows), 2 * self.tuning.processors
+        most = max(1, min(max(wave // tiles, 3), self.m // self.tuning.split_keys))
+        # Waves times their length, and a charge for each share's own start and list.
+        return min((1, min(2, most), most), key=lambda n: cdiv(tiles * n, wave) * (1 / n + 0.04))
 
     def chunk_size(self, bytes_per_slot: int) -> int:
         """As many slots as fit the workspace, in whole waves of two programs a processor."""

@@ -54,9 +54,9 @@ class Operands(NamedTuple):
 
 @triton.jit
 def _scale_for(largest: tl.tensor) -> tl.tensor:
-    """The power of two, within 2^±32, that brings `largest` to about 2⁹."""
+    """The power of two, within 2^±32, that brings `largest` to about 2⁶."""
     exponent = (largest.to(tl.int32, bitcast=True) >> 23) & 255
-    exponent = tl.minimum(tl.maximum(263 - exponent, 95), 159)
+    exponent = tl.minimum(tl.maximum(260 - exponent, 95), 159)
     return tl.where(largest == 0, 1.0, (exponent << 23).to(tl.float32, bitcast=True))
 
 
@@ -97,8 +97,8 @@ def centre_kernel(
 ) -> None:
     """Any centres and scale are right, so a sample of the rows is enough to find good ones."""
     head = tl.program_id(0).to(tl.int64)
-    largest = tl.zeros((DEPTH,), tl.float32)
-    key_squares, query_squares = largest, largest
+    largest = tl.zeros((_SAMPLE,), tl.float32)
+    key_squares, query_squares = tl.zeros((DEPTH,), tl.float32), tl.zeros((DEPTH,), tl.float32)
     for start in range(0, d, DEPTH):
         keys = _sample(job.key, m, head, start, d, DEPTH)
         key_centre = _centre(keys)
@@ -108,10 +108,13 @@ def centre_kernel(
         features = start + tl.arange(0, DEPTH)
         tl.store(operands.centres + 2 * head * d + features, key_centre, mask=features < d)
         tl.store(operands.centres + (2 * head + 1) * d + features, query_centre, mask=features < d)
-        largest = tl.maximum(largest, tl.max(tl.abs(keys - key_centre[None, :]), 0))
+        largest = tl.maximum(largest, tl.max(tl.abs(keys - key_centre[None, :]), 1))
         key_squares += key_centre * key_centre
         query_squares += query_centre * query_centre
-    tl.store(operands.scalars + 4 * head, _scale_for(tl.max(largest)))
+    # Scale by the fourth largest row: an outlier would push all the others out of fp16's range.
+    rivals = tl.sum((largest[None, :] >= largest[:, None]).to(tl.int32), 1)
+    usual = tl.max(tl.where(rivals >= 4, largest, 0))
+    tl.store(operands.scalars + 4 * head, _scale_for(tl.where(usual > 0, usual, tl.max(largest))))
     tl.store(operands.scalars + 4 * head + 1, tl.sqrt(tl.sum(key_squares)))
     tl.store(operands.scalars + 4 * head + 2, tl.sqrt(tl.sum(query_squares)))
 
@@ -289,7 +292,7 @@ def prepare_keys(job: Job, slots: int) -> Operands:
     operands = Operands(centres, job.scratch(torch.float32, job.key_heads, 4), *half)
     job.args |= {"operands": operands, "width": width, "key_rows": rows}
     tile = job.tuning.prepare.narrowed(width)
-    job.launch(centre_kernel, (job.key_heads,), **tile.options())
+    job.launch(centre_kernel, (job.key_heads,), **tile._replace(warps=8).options())
     job.launch(keys_kernel, (job.key_heads * rows // tile.rows,), **tile.options())
     return operands
 

@@ -341,11 +341,6 @@ def applies(selection: Selection) -> bool:
     )
 
 
-def pays(job: Job) -> bool:
-    work = job.heads * job.s * job.m * (job.d + 64)
-    return job.m >= job.tuning.screen_keys and work >= job.tuning.screen_work
-
-
 def _products(tile: Tile, width: int) -> dict[str, Any]:
     """Queries stay in shared memory if one step holds all their features."""
     if width <= tile.depth:
@@ -353,7 +348,7 @@ def _products(tile: Tile, width: int) -> dict[str, Any]:
     return tile._replace(depth=64, stages=3).options() | {"WHOLE": False}
 
 
-class _Screen:
+class Screen:
     """The sizes and scratch memory that a job's chunks share."""
 
     def __init__(self, job: Job) -> None:
@@ -361,7 +356,9 @@ class _Screen:
         job.tile_by(max(tuning.bins.rows, tuning.hits.rows))
         wanted = job.k + job.selection.exclude_self
         # Sampling one key in r shortens the first pass r times, and leaves about k·r candidates.
-        self.stride = min(max(round(sqrt(job.m / (tuning.sample_cost * wanted))), 1), 8)
+        # The limits keep the lists of a whole wave within the workspace.
+        cheapest = round(sqrt(job.m / (tuning.sample_cost * wanted)))
+        self.stride = max(1, min(cheapest, 8, 192 // job.k))
         self.capacity = round_up(max(tuning.spare_candidates, 4 * job.k * self.stride), 16)
         self.bin_count = max(power_of_two(4 * job.k), 2 * tuning.bins.cols)
         self.bin_splits = max(job.splits(tuning.bins.rows), cdiv(4 * job.k, tuning.bins.cols))
@@ -405,7 +402,7 @@ class _Screen:
 
 
 def select(job: Job) -> None:
-    screen = _Screen(job)
+    screen = Screen(job)
     # Overflow is rare, so its few tiles need many programs each to finish soon.
     splits = max(1, min(screen.capacity // job.k, job.m // job.tuning.split_keys, 16))
     for chunk in job.chunks(screen.size):

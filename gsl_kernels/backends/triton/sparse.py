@@ -79,7 +79,7 @@ def edge_pairs(
 ) -> Tensor:
     out = query.new_empty(edges.col.shape, dtype=accumulator(query.dtype))
     tile = tuning.current(out.device).edge_pairs.narrowed(query.shape[-1])
-    args = {
+    args: dict[str, Any] = {
         "out": out,
         "query": query.contiguous(),
         "key": key.contiguous(),
@@ -108,7 +108,7 @@ def _terms(
     if TERM != "copy":
         terms = load_features(targets, start, d, DEPTH, weights.dtype) - terms
     if TERM == "sign":
-        terms = (terms > 0).to(weights.dtype) - (terms < 0).to(weights.dtype)
+        terms = tl.where(terms > 0, 1, tl.where(terms < 0, -1, terms))
     if TERM == "distance":
         terms = tl.abs(terms)
     return tl.where(tl.expand_dims(real, -1), tl.expand_dims(weights, -1) * terms, 0)
@@ -219,7 +219,7 @@ def edge_sum(
 ) -> Tensor:
     tuned, rows, d = tuning.current(source.device), prod(shape[:-1]), shape[-1]
     source = source.contiguous()
-    args = _edge_args(edges, shape if transpose else list(source.shape)) | {
+    args: dict[str, Any] = _edge_args(edges, shape if transpose else list(source.shape)) | {
         "weight": weight.contiguous(),
         "source": source,
         "target": source if target is None else target.contiguous(),  # "copy" never reads it

@@ -168,9 +168,10 @@ def select(job: Job) -> None:
     rows = tile_of(job).rows
     job.tile_by(max(rows, job.tuning.merge.rows))
     splits, everything = job.splits(rows), Chunk(0, job.slots)
-    if splits == 1 or job.k > MAX_KEPT:
+    ragged = job.tensors.spans is not None and 2 * job.s >= job.m  # mostly short spans
+    if splits == 1 or ragged or job.k > MAX_KEPT:
         scan(job, everything)
         return
-    lists = new_lists(job, job.slots, splits * job.k)  # few: the programs make one wave
+    lists = new_lists(job, job.slots, splits * job.k)
     scan(job, everything, lists, splits)
     merge(job, everything, lists, splits * job.k)

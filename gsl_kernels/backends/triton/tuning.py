@@ -34,11 +34,11 @@ class Tile(NamedTuple):
 
 class Tuning(NamedTuple):
     processors: int = 108
-    workspace: int = 256 << 20
+    workspace: int = 512 << 20
     """Bytes of per-query scratch memory. More queries than fit go in chunks."""
-    screen_keys: int = 2048
-    screen_work: int = 1 << 31
-    """The screen's ten launches need this many keys, and this many pairs times (d + 64)."""
+    large_keys: int = 2048
+    large_work: int = 1 << 31
+    """A job is large from this many keys, and this many pairs times (d + 64)."""
     split_keys: int = 2048
     """The fewest keys that are worth a program of their own."""
     sample_cost: int = 256

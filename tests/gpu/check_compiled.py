@@ -1,0 +1,185 @@
+"""Compiles the GPU kernels for sm_80 and sm_90 and inspects the machine code. Needs no GPU.
+
+    TRITON_INTERPRET=0 pytest tests/gpu/check_compiled.py
+
+To cover a new kernel, add to `CASES` a function that launches it on meta tensors. That also shows
+that its launcher reads no value on the host.
+"""
+
+import functools
+import importlib
+import os
+import pkgutil
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from triton.runtime.jit import JITFunction
+
+from gpu.ahead_of_time import compiling, dump
+from gsl_kernels.backends import triton as backend
+from gsl_kernels.backends.base import Edges, Selection
+from gsl_kernels.backends.triton import tuning
+
+assert not backend.runs_on_host(), "set TRITON_INTERPRET=0"
+
+ROOT = Path(__file__).resolve().parents[2]
+TUNINGS = {80: tuning.AMPERE, 90: tuning.HOPPER}
+SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # sm_86 and sm_89 run the same tiles as sm_80
+TENSOR_CORES = {80: "HMMA", 90: "HGMMA"}
+ON_TENSOR_CORES = {"bins_kernel", "hits_kernel"}
+
+architectures = pytest.mark.parametrize("arch", TUNINGS)
+
+
+def meta(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def select(pair, dtype, d, k, n=16_384, m=100_000, spans=False, biases=False, mask=None):
+    small = functools.partial(meta, dtype=torch.promote_types(dtype, torch.float32))
+    backend.select(
+        Selection(
+            *(pair, meta(n, d, dtype=dtype), meta(m, d, dtype=dtype)),
+            small(d) if pair == "l1" else None,
+            *((small(n), small(m), small(n)) if biases else (None,) * 3),
+            None if mask is None else meta(n, m, dtype=mask),
+            meta(3, n, dtype=torch.int64) if spans else None,
+            *(0.5, 0.2, spans, k, True),
+        )
+    )
+
+
+def products(pair, term, dtype, d, n=5000, listed=False):
+    x, weight = meta(n, d, dtype=dtype), meta(d) if pair == "l1" else None
+    index = meta(n * 16, dtype=torch.int64)
+    edges = Edges(index, index) if listed else Edges(None, index.view(n, 16))
+    scores = backend.edge_pairs(pair, x, x, weight, edges)
+    for deterministic in (False, True):
+        with mock.patch("torch.are_deterministic_algorithms_enabled", return_value=deterministic):
+            backend.edge_sum(term, scores, x, None if term == "copy" else x, edges, True, [n, d])
+    backend.edge_sum(term, scores, x, x, edges, False, [n, d])
+
+
+CASES = {
+    "nearest neighbours": functools.partial(select, "l2", torch.bfloat16, 128, 16),
+    "wide ragged batch": functools.partial(
+        select, "dot", torch.float32, 500, 64, spans=True, biases=True
+    ),
+    "many rounds": functools.partial(select, "l1", torch.float16, 20, 200, mask=torch.bfloat16),
+    "double": functools.partial(select, "dot", torch.float64, 32, 8, n=9, mask=torch.bool),
+    "additive": functools.partial(select, "none", torch.float32, 0, 8, spans=True, biases=True),
+    "attention's products": functools.partial(products, "dot", "copy", torch.bfloat16, 64),
+    "listed products": functools.partial(products, "l1", "sign", torch.float32, 3, listed=True),
+}
+
+
+def compile_case(case, arch, **changes):
+    with compiling(arch) as kernels, tuning.forced(TUNINGS[arch]._replace(**changes)):
+        CASES[case]()
+    return kernels
+
+
+def check_kernel(kernel, arch, shared_bytes):
+    assert kernel.shared <= shared_bytes, kernel.name
+    assert kernel.usage["STACK"] == kernel.usage["LOCAL"] == 0, f"{kernel.name} spills"
+    assert "tf32" not in kernel.ptx, kernel.name
+    if kernel.name in ON_TENSOR_CORES:
+        assert TENSOR_CORES[arch] in kernel.sass and "LDGSTS" in kernel.sass, kernel.name
+
+
+@architectures
+@pytest.mark.parametrize("case", CASES)
+def test_kernels_fit(case, arch):
+    for kernel in compile_case(case, arch):
+        check_kernel(kernel, arch, SHARED_BYTES[arch])
+
+
+@architectures
+@pytest.mark.parametrize("field", tuning.CANDIDATES)
+def test_tuning_candidates_fit(field, arch):
+    for value in tuning.CANDIDATES[field]:
+        for kernel in compile_case("nearest neighbours", arch, **{field: value}):
+            check_kernel(kernel, arch, SHARED_BYTES[90])
+
+
+def test_two_blocks_of_the_second_pass_share_a_hopper_multiprocessor():
+    (hits,) = (x for x in compile_case("nearest neighbours", 90) if x.name == "hits_kernel")
+    assert 2 * (hits.shared + 1024) <= 228 << 10
+    assert 2 * hits.usage["REG"] * 32 * tuning.HOPPER.hits.warps <= 1 << 16
+
+
+@pytest.mark.parametrize("case", ["nearest neighbours", "attention's products"])
+def test_other_sizes_compile_nothing_new(case):
+    before = {kernel.kernel.hash for kernel in compile_case(case, 90)}
+    with compiling(90) as kernels, tuning.forced(tuning.HOPPER):
+        for n in (777, 4096, 1_000_001):
+            CASES[case](**({"n": n, "m": 3 * n + 50_000} if "neighbours" in case else {"n": n}))
+    assert {kernel.kernel.hash for kernel in kernels} <= before
+
+
+def test_the_cases_launch_every_kernel():
+    modules = [
+        importlib.import_module(found.name)
+        for found in pkgutil.walk_packages(backend.__path__, f"{backend.__name__}.")
+    ]
+    defined = {
+        name
+        for module in modules
+        for name, value in vars(module).items()
+        if isinstance(value, JITFunction) and name.endswith("_kernel")
+    }
+    assert defined == {kernel.name for case in CASES for kernel in compile_case(case, 90)}
+
+
+@architectures
+def test_the_cuda_kernels_fit(tmp_path, arch):
+    """Shared memory is a static assertion in the source."""
+    if not shutil.which("nvcc"):
+        pytest.skip("needs nvcc")
+    for source in sorted(ROOT.glob("csrc/cuda/*.cu")):
+        cubin = tmp_path / "kernels.cubin"
+        flags = ["-std=c++17", "-O3", "--fmad=false", f"-arch=sm_{arch}", "-Werror=all-warnings"]
+        subprocess.run(
+            ["nvcc", *flags, f"-I{ROOT}/csrc", "-cubin", source, "-o", cubin], check=True
+        )
+        assert set(
+            re.findall(r"STACK:(\d+)", dump(cubin.read_bytes(), "--dump-resource-usage"))
+        ) == {"0"}
+        if source.stem == "select":
+            functions = dump(cubin.read_bytes(), "--dump-sass").split("Function : ")
+            selects = [text for text in functions if "select_kernel" in text.partition("\n")[0]]
+            assert selects and all(
+                x in text for x in ("HMMA", "LDSM", "LDGSTS") for text in selects
+            )
+
+
+@pytest.mark.parametrize(
+    ("script", "setting", "message"),
+    [
+        ("exit 1", "", "not a working nvcc"),
+        ("echo release 10.2", "", "not a working nvcc"),
+        ("echo release 13.0", "0", "GSL_KERNELS_CUDA=0"),
+        ('echo release 13.0; test "$1" = --version', "", "going on without"),
+    ],
+)
+def test_no_nvcc_can_fail_the_build(tmp_path, script, setting, message):
+    pybind11 = pytest.importorskip("pybind11")
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text(f"#!/bin/sh\n{script}\n")
+    nvcc.chmod(0o755)
+    environment = os.environ | {"CUDACXX": str(nvcc), "GSL_KERNELS_CUDA": setting}
+    options = [
+        f"-DPython_EXECUTABLE={sys.executable}",
+        f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
+    ]
+    run = functools.partial(subprocess.check_output, env=environment, text=True)
+    output = run(["cmake", "-S", ROOT, "-B", tmp_path, "-DCMAKE_BUILD_TYPE=None", *options])
+    if "Skipping" not in output:
+        output = run(["cmake", "--build", tmp_path, "--target", "_gsl_kernels_cuda"])
+    assert message in output and not list(tmp_path.rglob("*.so"))

@@ -1,0 +1,111 @@
+"""What only a real GPU can show. `bench/gpu.py` runs these."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import gsl_kernels as gk
+from gpu import features
+from kernels.gpu_targets import TARGETS
+from kernels.oracle import check_topk
+
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.parametrize("backend", sorted({target.backend for target in TARGETS})),
+]
+
+
+def leaves(n, device="cuda"):
+    return [torch.randn(n, 64, device=device, requires_grad=True) for _ in range(3)]
+
+
+def step(inputs, backend, **options):
+    out = gk.topk_attention(*inputs, 16, backend=backend, **options)
+    return out, *torch.autograd.grad(out, inputs, out)
+
+
+def check_some_rows(top, query, key, k, score, rows):
+    part = gk.TopK(top.values[rows].cpu(), top.indices[rows].cpu(), None, top.size)
+    check_topk(part, query[rows].cpu(), key.cpu(), k, score)
+
+
+@pytest.mark.parametrize("score", ["dot", "l2"])
+@pytest.mark.parametrize("kind", features.KINDS)
+def test_large_inputs_are_exact_and_repeatable(backend, kind, score):
+    x = kind(20_011).cuda()
+    top, again = (gk.topk(x, x, 16, score, backend=backend) for _ in range(2))
+    assert torch.equal(top.indices, again.indices) and torch.equal(top.values, again.values)
+    check_some_rows(top, x, x, 16, score, torch.arange(0, len(x), 1000))
+
+
+@pytest.mark.parametrize("n", [600, 9000])
+def test_graph_replay(backend, n):
+    inputs, ptr = leaves(n), torch.tensor([0, 7, n // 3, n], device="cuda")
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step(inputs, backend, ptr=ptr)
+    with torch.cuda.graph(graph, stream=side):
+        captured = [x.detach() for x in step(inputs, backend, ptr=ptr)]
+    for x in inputs:
+        x.detach().normal_()
+    ptr[2] = n // 2
+    graph.replay()
+    assert_close(captured, list(step(inputs, backend, ptr=ptr)), rtol=1e-4, atol=1e-4)
+
+
+def test_a_side_stream(backend):
+    inputs = leaves(9000)
+    want = step(inputs, backend)
+    late = [torch.zeros_like(x, requires_grad=True) for x in inputs]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)  # a kernel on another stream would read the zeros
+        for x, source in zip(late, inputs, strict=True):
+            x.detach().copy_(source.detach())
+        got = step(late, backend)
+    torch.cuda.synchronize()
+    assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("score", ["l2", "additive"])
+def test_the_host_never_waits(backend, score):
+    inputs, ptr = leaves(9000), torch.tensor([0, 50, 9000], device="cuda")
+    score = gk.scores.Additive(64).cuda() if score == "additive" else score
+    step(inputs, backend, ptr=ptr, score=score)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        out, *_ = step(inputs, backend, ptr=ptr, score=score)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert out.isfinite().all()
+
+
+def test_deterministic_gradients(backend):
+    inputs = leaves(9000)
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, second = step(inputs, backend), step(inputs, backend)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_close(first, second, rtol=0, atol=0)
+    assert_close(first, step(inputs, backend), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_device_that_is_not_current(backend):
+    inputs = leaves(9000)
+    moved = [x.detach().to("cuda:1").requires_grad_() for x in inputs]
+    got, want = step(moved, backend), step(inputs, backend)
+    assert_close(got, want, check_device=False, rtol=1e-4, atol=1e-4)
+    assert got[0].device.index == 1 and torch.cuda.current_device() == 0
+
+
+def test_more_than_2_to_the_31_elements(backend):
+    if torch.cuda.mem_get_info()[0] < 24 << 30:
+        pytest.skip("needs 24 GiB")
+    key = torch.randn(2**24 + 5000, 128, dtype=torch.float16, device="cuda")
+    query = key[-40:]
+    top = gk.topk(query, key, 2, "l2", backend=backend)
+    assert top.indices[:, 0].tolist() == list(range(len(key) - 40, len(key)))
+    assert torch.equal(gk.topk_attention(query, key, key, 1, score="l2", backend=backend), query)

@@ -1,0 +1,110 @@
+"""Paths of the Triton back end that the conformance suite's small inputs do not reach."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from gsl_kernels.backends import chunked, triton
+from gsl_kernels.backends.base import Edges
+from gsl_kernels.backends.triton import best, job, stream, tuning
+from kernels.gpu_targets import DEVICE, TARGETS, running
+from kernels.oracle import check_attention, check_same_as_reference, check_topk, make_score
+
+ops = TARGETS[0]
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The names of the selection kernels, as they are launched."""
+    names, launch = [], job.launch
+
+    def record(function, *args, **kwargs):
+        names.append(function.fn.__name__)
+        launch(function, *args, **kwargs)
+
+    monkeypatch.setattr(job, "launch", record)
+    return names
+
+
+def test_small_ragged_graphs_take_one_launch(launched):
+    x, batch = torch.randn(200, 8), torch.arange(200) // 23
+    with running("triton"):
+        check_topk(ops.topk(x, x, 4, "l2", batch=batch), x, x, 4, "l2", batch=batch)
+    assert launched == ["stream_kernel"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_few_queries_share_out_the_keys(launched, dtype):
+    query, key = torch.randint(-3, 4, (5, 3)).to(dtype), torch.randint(-3, 4, (2000, 3)).to(dtype)
+    with running("triton", processors=8, split_keys=600):
+        check_same_as_reference(ops, query, key, 6, score="l2", attn_mask=torch.rand(2000) < 0.5)
+    assert launched == [stream.stream_kernel.fn.__name__, best.merge_kernel.fn.__name__]
+
+
+@pytest.mark.parametrize("score", ["dot", "l2"])
+def test_the_tiles_that_a_gpu_uses(score):
+    x = torch.randint(-3, 4, (40, 16)).float()
+    options = {"score": score, "batch": torch.arange(40) // 25}
+    value = torch.randn(40, 70, requires_grad=True)
+    with running("triton"), tuning.forced(tuning.HOPPER):
+        check_attention(ops, x.requires_grad_(), x, value, 3, tolerance=1e-4, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"batch": torch.repeat_interleave(torch.tensor([1, 0, 4, 150, 5]))},
+        {"rows": torch.tensor([150, 3, 77, 4]), "batch": torch.arange(160) // 70},
+        {"is_causal": True, "scale": torch.tensor(0.5)},
+    ],
+    ids=["all", "batch", "rows", "causal"],
+)
+def test_additive_followers_copy_their_leader(options):
+    x, score = torch.randn(2, 160, 4), make_score("Additive", 4)
+    options = {"exclude_self": True, **options}
+    with running("triton", eager=True):
+        check_topk(ops.topk(x, x, 5, score, **options), x, x, 5, score, **options)
+
+
+@pytest.mark.usefixtures("deterministic")
+@pytest.mark.parametrize("term", ["copy", "difference"])
+@pytest.mark.parametrize("layout", ["lists", "pairs", "pairs transposed"])
+def test_sums_without_atomics(monkeypatch, layout, term):
+    monkeypatch.setattr(triton.sparse, "scatter_kernel", None)
+    query, key = torch.randn(2, 2, 30, 5), torch.randn(2, 1, 9, 5)
+    edges = Edges(None, torch.randint(-1, 8, (2, 2, 30, 4), device=DEVICE))
+    if layout != "lists":
+        query, key = query[0, 0], key[0, 0]
+        edges = Edges(torch.randint(30, (480,), device=DEVICE), edges.col.flatten())
+    transpose = layout != "pairs"
+    own, other = (x.to(DEVICE) for x in ((key, query) if transpose else (query, key)))
+    weight = torch.randn(edges.col.shape, device=DEVICE).masked_fill(edges.col < 0, torch.nan)
+    args = (term, weight, other, None if term == "copy" else own, edges, transpose, list(own.shape))
+    with running("triton"):
+        assert_close(triton.edge_sum(*args), chunked.edge_sum(*args), rtol=1e-5, atol=1e-5)
+
+
+def test_triton_is_imported_on_demand_and_refuses_the_cpu():
+    program = """
+import sys, pytest, torch, gsl_kernels as gk
+x = torch.randn(5, 3)
+gk.topk(x, x, 2)
+assert "triton" not in sys.modules
+for name in ("triton", "cuda"):
+    with pytest.raises(ValueError, match=f"backend '{name}' needs"):
+        gk.topk(x, x, 2, backend=name)
+"""
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
