@@ -35,6 +35,9 @@ struct SelectJob {
   int64_t row(int64_t query) const { return spans ? spans[query] : query; }
   int64_t first(int64_t query) const { return spans ? spans[queries + query] : 0; }
   int64_t last(int64_t query) const { return spans ? spans[2 * queries + query] : keys; }
+  bool is_self() const { return query == key && heads == key_heads && queries == keys; }
+  // Whether keys are met often enough to repay converting them, if each query sees `seen`.
+  bool reuses_keys(double seen) const { return seen * queries * heads >= 128.0 * keys * key_heads; }
   int64_t key_head(int64_t head) const { return head / (heads / key_heads); }
 };
 

@@ -108,17 +108,23 @@ __attribute__((noinline)) void score_tiles(const Block<typename Step::Word> bloc
   } while (begin < block.dim);
 }
 
-template <class Step>
-void score_block(Block<typename Step::Word> block, const Step& step) {
+// Calls `use(groups, part)` on parts of a block whose number of groups is a compile-time constant.
+template <class Word, class Use>
+GSL_INLINE void for_tile_shapes(Block<Word> block, Use use) {
   if constexpr (kTileGroups == 4) {
-    if (block.groups == 4) return score_tiles<4>(block, step);
+    if (block.groups == 4) return use(std::integral_constant<int, 4>(), block);
   }
   if (block.groups >= 2) {
-    score_tiles<2>(block, step);
+    use(std::integral_constant<int, 2>(), block);
     block.panels += 2 * block.panel_stride;
     block.out += 2 * kBlock;
   }
-  if (block.groups % 2) score_tiles<1>(block, step);
+  if (block.groups % 2) use(std::integral_constant<int, 1>(), block);
+}
+
+template <class Step>
+void score_block(const Block<typename Step::Word>& block, const Step& step) {
+  for_tile_shapes(block, [&](auto groups, const auto& part) { score_tiles<groups()>(part, step); });
 }
 
 }  // namespace gsl::cpu::GSL_ISA

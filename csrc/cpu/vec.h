@@ -204,6 +204,26 @@ GSL_INLINE uint32_t beats(V a, V b) {
 #endif
 }
 
+// The lanes where `beats(a(i), b(i))` for some i < N.
+template <int N, class A, class B>
+GSL_INLINE uint32_t any_beats(A a, B b) {
+  using T = Lane<decltype(a(0))>;
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) {
+    __mmask16 chains[2] = {0xFFFF, 0xFFFF};
+    GSL_UNROLL
+    for (int i = 0; i < N; ++i) {
+      chains[i % 2] = _mm512_mask_cmp_ps_mask(chains[i % 2], a(i), b(i), _CMP_LE_OQ);
+    }
+    return (chains[0] & chains[1]) ^ 0xFFFF;
+  }
+#endif
+  IntVec<T> below = a(0) <= b(0);
+  GSL_UNROLL
+  for (int i = 1; i < N; ++i) below &= a(i) <= b(i);
+  return lane_bits(below) ^ ((1u << kLanes<T>)-1);
+}
+
 // Each 32-bit lane holds two int16 values; adds the two products to `sum`.
 GSL_INLINE Vec<int32_t> add_int16_products(Vec<int32_t> sum, Vec<int32_t> a, Vec<int32_t> b) {
 #if defined(__AVX512F__)

@@ -19,14 +19,38 @@ struct KeyIds {
   int32_t operator[](int j) const { return ids ? ids[j] : lowest + j; }
 };
 
+struct AnyLane {
+  uint32_t operator()(int) const { return ~0u; }
+};
+
 // The vectors of a block that hold a hit, each as its position above the bits of its lanes.
 struct Hits {
   uint32_t queue[kBlock * kLanes<float> + 1];
-  int size = 0;
+  int size;
 
-  GSL_INLINE void add(int position, uint32_t lanes) {
-    queue[size] = position << 16 | lanes;
-    size += lanes != 0;
+  // Finds where `score(j)` beats `bar(j)`, in the `live` lanes that `allowed(j)` has too. Most
+  // runs of keys hold no hit, and a first pass drops those without a branch.
+  template <class Score, class Bar, class Allowed>
+  GSL_INLINE void find(int keys, uint32_t live, Score score, Bar bar, Allowed allowed) {
+    constexpr int kSpan = 6;
+    int runs[kBlock / kSpan + 1], count = 0, found = 0, j = 0;
+    for (; j + kSpan <= keys; j += kSpan) {
+      runs[count] = j;
+      count += (any_beats<kSpan>([&](int i) { return score(j + i); },
+                                 [&](int i) { return bar(j + i); }) &
+                live) != 0;
+    }
+    const auto check = [&](int at) __attribute__((always_inline)) {
+      const uint32_t lanes = beats(score(at), bar(at)) & allowed(at) & live;
+      queue[found] = at << 16 | lanes;
+      found += lanes != 0;
+    };
+    for (int run = 0; run < count; ++run) {
+      GSL_UNROLL
+      for (int i = 0; i < kSpan; ++i) check(runs[run] + i);
+    }
+    for (; j < keys; ++j) check(j);
+    size = found;
   }
 
   // Calls `use(position, lane)` for each hit. A vector's other hits go to the back of the queue,
@@ -48,7 +72,7 @@ class Best {
   static constexpr int W = kLanes<T>;
 
  public:
-  // Starts again, for the best `k`. `scratch` is the calling thread's own.
+  // Starts again, for the best `k`. Lists that one thread holds may share `scratch`.
   void reset(int64_t k, Buffer<E>* scratch) {
     k_ = k;
     size_ = network_size(k);
@@ -65,19 +89,20 @@ class Best {
     below_kth_ = kth_.score;
   }
 
-  void use_scratch(Buffer<E>* scratch) { scratch_ = scratch; }
-
   // What a key of index `lowest` or more must beat: a tie wins only from a lower index. It is NaN,
   // which everything beats, while a lane has fewer than k.
   Vec<T> bar(int32_t lowest) const { return kth_.index < lowest ? kth_.score : below_kth_; }
 
-  // Offers a block of scores. `allowed(j)` gives the lanes that may take key j.
-  template <class Allowed>
-  GSL_INLINE void offer(const Vec<T>* scores, int keys, KeyIds ids, Allowed allowed) {
-    const Vec<T> to_beat = bar(ids.lowest);
+  Vec<T> strict_bar() const { return kth_.score; }
+
+  // Offers a block of scores to the `live` lanes. `allowed(j)` gives those that may take key j.
+  template <class Allowed = AnyLane>
+  GSL_INLINE void offer(const Vec<T>* scores, int keys, KeyIds ids, uint32_t live,
+                        Allowed allowed = {}) {
     Hits hits;
-#pragma GCC unroll 4
-    for (int j = 0; j < keys; ++j) hits.add(j, beats(scores[j], to_beat) & allowed(j));
+    hits.find(
+        keys, live, [=](int j) { return scores[j]; },
+        [to_beat = bar(ids.lowest)](int) { return to_beat; }, allowed);
     if (hits.size) take(scores, ids, hits);
   }
 

@@ -31,9 +31,8 @@ class Screen final : public Scorer<float> {
   // Whether it applies, and is likely to pay for rows that each see about `keys` keys.
   static bool suits(const SelectJob& job, double keys) {
     return kFastInt16 && (job.pair == Pair::kDot || job.pair == Pair::kL2) && !job.key_bias &&
-           !job.float_mask() && job.dim >= 24 && job.dim <= 16384 &&
-           keys >= 32 * kept(job.k) + 16000 / job.dim &&
-           keys * job.queries * job.heads >= 128.0 * job.keys * job.key_heads;
+           !job.float_mask() && job.dim >= 16 && job.dim <= 16384 &&
+           keys >= 32 * kept(job.k) + 16000 / job.dim && job.reuses_keys(keys);
   }
 
   Screen(const SelectJob& job, const Runtime& runtime)
@@ -44,12 +43,10 @@ class Screen final : public Scorer<float> {
         reach_(job.key_heads) {
     find_centres();
     quantise(static_cast<const float*>(job.key), job.key_heads, job.keys, runtime, keys_);
-    const bool shared =
-        job.query == job.key && job.heads == job.key_heads && job.queries == job.keys;
-    if (!shared) {
+    if (!job.is_self()) {
       quantise(static_cast<const float*>(job.query), job.heads, job.queries, runtime, own_queries_);
     }
-    queries_ = shared ? &keys_ : &own_queries_;
+    queries_ = job.is_self() ? &keys_ : &own_queries_;
     for (int64_t head = 0; head < job.key_heads; ++head) {
       const float *centre = &centres_[head * job.dim], *step = &keys_.step[head * job.keys];
       double squares = 0;
@@ -69,20 +66,20 @@ class Screen final : public Scorer<float> {
 
   void score(const Vec<float>* panels, int groups, int64_t key, int keys,
              Vec<float>* out) const override {
-    const auto* words = reinterpret_cast<const Vec<int32_t>*>(panels);
-    auto* sums = reinterpret_cast<Vec<int32_t>*>(out);
-    const Step step{int32_t(32800 * std::sqrt(float(job.dim)))};
-    score_block({words, panel_size, groups, &keys_.words[key * words_], keys, words_, sums}, step);
-    const float *key_step = &keys_.step[key], *bias = &keys_.bias[key];
-    for (int g = 0; g < groups; ++g) {
-      const Vec<float> query_step = panels[g * panel_size + words_];
-#pragma GCC unroll 4
-      for (int j = 0; j < keys; ++j) {
-        const Vec<float> sum = __builtin_convertvector(sums[g * kBlock + j], Vec<float>);
-        out[g * kBlock + j] = Math::fma(sum * key_step[j], query_step, splat(bias[j]));
-      }
-    }
+    const float* bias = key_bias(key);
+    multiply(panels, groups, key, keys, out, [bias](Vec<float> sum, Vec<float> query_step, int j) {
+      return Math::fma(sum, query_step, splat(bias[j]));
+    });
   }
+
+  // `score` without the key bias, which leaves it the same for (q, k) and (k, q).
+  void products(const Vec<float>* panels, int groups, int64_t key, int keys,
+                Vec<float>* out) const {
+    multiply(panels, groups, key, keys, out,
+             [](Vec<float> sum, Vec<float> query_step, int) { return sum * query_step; });
+  }
+
+  const float* key_bias(int64_t key) const { return &keys_.bias[key]; }
 
   uint32_t settle(const Group<float>& group, Best<float>& best, Slot<float>* slots,
                   Buffer<Vec<float>>& scratch) const override {
@@ -130,6 +127,24 @@ class Screen final : public Scorer<float> {
   struct Reach {
     float centre_squared, longest_key;
   };
+
+  template <class Finish>
+  GSL_INLINE void multiply(const Vec<float>* panels, int groups, int64_t key, int keys,
+                           Vec<float>* out, Finish finish) const {
+    const auto* words = reinterpret_cast<const Vec<int32_t>*>(panels);
+    auto* sums = reinterpret_cast<Vec<int32_t>*>(out);
+    const Step step{int32_t(32800 * std::sqrt(float(job.dim)))};
+    score_block({words, panel_size, groups, &keys_.words[key * words_], keys, words_, sums}, step);
+    const float* key_step = &keys_.step[key];
+    for (int g = 0; g < groups; ++g) {
+      const Vec<float> query_step = panels[g * panel_size + words_];
+#pragma GCC unroll 4
+      for (int j = 0; j < keys; ++j) {
+        const Vec<float> sum = __builtin_convertvector(sums[g * kBlock + j], Vec<float>);
+        out[g * kBlock + j] = finish(sum * key_step[j], query_step, j);
+      }
+    }
+  }
 
   // The mean of a sample of each head's keys.
   void find_centres() {

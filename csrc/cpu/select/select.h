@@ -2,11 +2,12 @@
 // the choice may depend on sizes, data and timing without changing a result.
 #pragma once
 
-#include <optional>
-
 #include "cpu/select/linear.h"
 #include "cpu/select/screen.h"
+#include "cpu/select/sparse.h"
 #include "cpu/select/sweep.h"
+#include "cpu/select/tree.h"
+#include "cpu/select/triangle.h"
 
 namespace gsl::cpu::GSL_ISA {
 
@@ -23,16 +24,25 @@ class Selector {
     const double groups = job.heads * ceil_div(job.queries, W);
     threads_ =
         threads_for(runtime, groups * (mean_keys_ * (job.dim / 2 + 4) + 150 * job.k + 8 * job.dim));
-    unsettled_.resize(threads_);
+    unsettled_.resize(runtime.threads);
   }
 
   void run() {
     std::vector<Queries> all;
     for (int64_t head = 0; head < job_.heads; ++head) all.push_back({head, 0, job_.queries});
+    if (Forest<T>::try_select(job_, runtime_, mean_keys_)) return;
+    if (SparseScorer<T>::suits(job_, mean_keys_)) {
+      if (const SparseScorer<T> sparse(job_, runtime_); sparse.usable()) return sweep(sparse, all);
+    }
     if constexpr (std::is_same_v<T, float>) {
       if (Screen::suits(job_, mean_keys_)) {
         if (const Screen screen(job_, runtime_); screen.usable()) {
-          sweep(screen, all);
+          if (Triangle::suits(job_, runtime_.threads)) {
+            Triangle triangle(screen, runtime_);
+            for (int64_t head = 0; head < job_.heads; ++head) triangle.run(head, unsettled_);
+          } else {
+            sweep(screen, all);
+          }
           return sweep_unsettled();
         }
       }
@@ -69,7 +79,7 @@ class Selector {
           sweeps[part].run(part, threads_);
         });
         for (int part = 1; part < threads_; ++part) sweeps[0].absorb(sweeps[part]);
-        sweeps[0].finish(unsettled_[0]);
+        sweeps[0].finish(&unsettled_[0]);
       }
       return;
     }
@@ -79,7 +89,7 @@ class Selector {
       const int64_t before = unsettled_[thread].size();
       sweeps[thread].load(balance < 0 ? exact_ : scorer, tasks[task]);
       sweeps[thread].run();
-      sweeps[thread].finish(unsettled_[thread]);
+      sweeps[thread].finish(&unsettled_[thread]);
       if (balance >= 0)
         balance += tasks[task].size() - 3 * (int64_t(unsettled_[thread].size()) - before);
     });

@@ -43,6 +43,9 @@ class Sweep {
   // Offers the groups all their keys, or one of `parts` shares of them.
   void run(int part = 0, int parts = 1) { run_groups(0, size_, part, parts); }
 
+  // Offers them only the keys `[begin, end)`.
+  void run_on(int64_t begin, int64_t end) { run_blocks(0, size_, begin, end, 0, 1); }
+
   // Takes in what another sweep of the same queries found.
   void absorb(Sweep& other) {
     for (int g = 0; g < size_; ++g) {
@@ -53,14 +56,14 @@ class Sweep {
 
   // Writes the results. The queries that the scorer could not settle, counted over all heads, go
   // to `unsettled`.
-  void finish(std::vector<int64_t>& unsettled) {
+  void finish(std::vector<int64_t>* unsettled = nullptr) {
     const SelectJob& job = scorer_->job;
     Slot<T>* slots = slots_.reserve(scorer_->keep);
     for (int g = 0; g < size_; ++g) {
       best_[g].flush();
       uint32_t lanes = scorer_->settle(groups_[g], best_[g], slots, exact_panel_);
-      for (; lanes; lanes &= lanes - 1) {
-        unsettled.push_back(groups_[g].flat(job, __builtin_ctz(lanes)));
+      for (; lanes && unsettled; lanes &= lanes - 1) {
+        unsettled->push_back(groups_[g].flat(job, __builtin_ctz(lanes)));
       }
       for (int64_t r = 0; r < job.k; ++r) slots[r] = best_[g][r];
       groups_[g].write(job, slots);
@@ -83,7 +86,11 @@ class Sweep {
       run_groups(from, middle, part, parts);
       return run_groups(middle, to, part, parts);
     }
+    run_blocks(from, to, begin, end, part, parts);
+  }
 
+  void run_blocks(int from, int to, int64_t begin, int64_t end, int part, int parts) {
+    const SelectJob& job = scorer_->job;
     const int64_t head_start = job.key_head(groups_[from].head) * job.keys;
     const int64_t blocks = ceil_div(end - begin, kBlock), stride = scattering_stride(blocks);
     Vec<T> scores[kTileGroups * kBlock];
@@ -113,14 +120,14 @@ class Sweep {
         const Vec<T> scale = group.scale(job);
         for (int j = 0; j < keys; ++j) scores[j] = masked_rank(scores[j], scale, mask[j]);
       }
-      best_[g].offer(scores, keys, {first}, [&](int j) {
-        return lane_bits(group.sees(first + j) & (mask[j] != -kInfinity<T>)) & live;
+      best_[g].offer(scores, keys, {first}, live, [&](int j) {
+        return lane_bits(group.sees(first + j) & (mask[j] != -kInfinity<T>));
       });
     } else if (group.sees_all(first, first + keys)) {
-      best_[g].offer(scores, keys, {first}, [live](int) { return live; });
+      best_[g].offer(scores, keys, {first}, live);
     } else {
-      best_[g].offer(scores, keys, {first},
-                     [&](int j) { return lane_bits(group.sees(first + j)) & live; });
+      best_[g].offer(scores, keys, {first}, live,
+                     [&](int j) { return lane_bits(group.sees(first + j)); });
     }
   }
 

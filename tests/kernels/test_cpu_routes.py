@@ -1,0 +1,141 @@
+"""The CPU select's fast routes against its plain sweep, which they must equal bit for bit.
+
+A key bias of zero changes no score, but rules out the screen, the triangle and the tree. The sizes
+here are just large enough for each route to be taken.
+"""
+
+from math import inf, nan
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import gsl_kernels as gk
+from kernels.oracle import SCORES, check_same_as_reference, check_topk, make_score
+
+
+class Plain(gk.scores.Score):
+    def __init__(self, dim, pair):
+        super().__init__(dim)
+        self.pair = pair
+
+    def lower(self, query, key):
+        return gk.scores.Lowered(self.pair, query, key, key_bias=key.new_zeros(key.shape[:-1]))
+
+
+def check_route(query, key, k, pair, **options):
+    got = gk.topk(query, key, k, pair, **options)
+    want = gk.topk(query, key, k, Plain(query.shape[-1], pair), **options)
+    assert_close(tuple(got), tuple(want), rtol=0, atol=0, equal_nan=True)
+
+
+def spoil(x, value):
+    x[len(x) // 2, 0] = value
+    return x
+
+
+DATA = {
+    "normal": lambda x: x,
+    "offset": lambda x: x + 100,
+    "far clusters": lambda x: x + 1e4 * (x[:, :1] > 0),
+    "duplicates": lambda x: x[torch.randint(40, (len(x),))],
+    "near duplicates": lambda x: x[torch.randint(150, (len(x),))] + 1e-4 * x,
+    "integers": lambda x: x.round(),
+    "sorted": lambda x: x.abs() * torch.linspace(1, 50, len(x))[:, None],
+    "uneven norms": lambda x: x * torch.randn(len(x), 1).mul(4).exp(),
+    "one large column": lambda x: torch.cat([x[:, :1] * 1e6, x[:, 1:]], 1),
+    "zero rows": lambda x: x * (x[:, :1] > -1),
+    "tiny": lambda x: x * 1e-17,
+    "underflow": lambda x: x * 1e-22,
+    "huge": lambda x: x * 1e14,
+    "nan": lambda x: spoil(x, nan),
+    "inf": lambda x: spoil(x, inf),
+}
+PAIRS = pytest.mark.parametrize("pair", ["dot", "l2"])
+
+
+@PAIRS
+@pytest.mark.parametrize("kind", [kind for kind in DATA if kind != "underflow"])
+def test_screen_and_triangle(cpu_ops, kind, pair):
+    x = DATA[kind](torch.randn(1700, 33))
+    check_route(x[700:900], x, 7, pair)
+    check_route(x, x, 5, pair, exclude_self=True)
+
+
+@PAIRS
+def test_screen_with_scopes_and_heads(cpu_ops, pair):
+    query, key = torch.randn(2, 2, 1900, 40), torch.randn(2, 1, 1900, 40)
+    batch = (torch.arange(1900) >= 5).long() + (torch.arange(1900) >= 1800)
+    check_route(query, key, 4, pair, batch=batch, rows=torch.randperm(1900)[:300])
+    check_route(query[0], key[0], 4, pair, is_causal=True, attn_mask=torch.rand(1900) < 0.5)
+    check_route(key, key, 4, pair)
+    wide = torch.randn(600, 1100)
+    check_route(wide[:130], wide, 2, pair)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("kind", DATA)
+def test_tree(cpu_ops, kind, dtype):
+    x = DATA[kind](torch.randn(900, 3, dtype=dtype))
+    check_route(x, x, 9, "l2", exclude_self=True)
+    check_route(x, DATA["integers"](torch.randn(777, 3, dtype=dtype)), 1, "l2")
+
+
+def test_tree_with_scopes_and_heads(cpu_ops):
+    batch = torch.repeat_interleave(torch.tensor([1, 1500, 0, 33, 1400]))
+    x = torch.randn(2, len(batch), 2)
+    check_route(x, x, 20, "l2", batch=batch)
+    check_route(x, x[0], 3, "l2", batch=batch, rows=torch.randperm(len(batch))[:2500])
+    check_route(x, x, 3, "l2", batch=batch, key_batch=batch.clamp(1, 3), exclude_self=True)
+    check_route(x, x, 3, "l2", is_causal=True)
+    cloud = torch.rand(5000, 8)
+    check_route(cloud, cloud, 4, "l2")
+
+
+@PAIRS
+@pytest.mark.parametrize("kind", ["normal", "integers", "nan", "inf"])
+def test_mostly_zero_rows(cpu_ops, kind, pair):
+    x = DATA[kind](torch.randn(150, 130) * 3 * (torch.rand(150, 130) < 0.03))
+    dense_sized = gk.topk(x[:100], x, 6, pair)  # too few queries to repay compressing the keys
+    got = gk.topk(x, x, 6, pair)
+    assert_close([y[:100] for y in got], list(dense_sized), rtol=0, atol=0, equal_nan=True)
+    if kind == "integers":
+        check_same_as_reference(cpu_ops, x, x, 6, score=pair)
+
+
+@pytest.mark.parametrize("k", [1, 12])
+def test_few_queries_share_out_the_keys(cpu_ops, k):
+    query, key = torch.randn(3, 9).round(), torch.randn(20_000, 9).round()
+    check_same_as_reference(cpu_ops, query, key, k)
+
+
+@pytest.mark.parametrize("name", SCORES)
+def test_results_do_not_depend_on_threads(cpu_ops, name):
+    score, inputs = make_score(name, 24), [torch.randn(1600, 24, requires_grad=True) for _ in "qv"]
+    before, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            out = gk.topk_attention(inputs[0], *inputs, 8, score=score)
+            results.append((out, *torch.autograd.grad(out.square().sum(), inputs)))
+    finally:
+        torch.set_num_threads(before)
+    assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", SCORES)
+def test_neighbours_do_not_depend_on_the_rest_of_the_batch(cpu_ops, name):
+    score, x = make_score(name, 40), DATA["near duplicates"](torch.randn(1500, 40))
+    alone = gk.topk(x[1403:], x[1403:], 6, score)
+    together = gk.topk(x, x, 6, score, ptr=torch.tensor([0, 1403, 1500]))
+    assert torch.equal(together.indices[1403:] - 1403, alone.indices)
+    check_topk(alone, x[1403:], x[1403:], 6, score)
+
+
+def test_more_than_2_to_the_31_elements():
+    """A mask whose storage is that large. Pages that are never written take no memory."""
+    mask = torch.empty(2**15 + 2, 2**16, dtype=torch.bool)
+    mask[-1] = torch.arange(2**16) % 1000 == 999
+    query, key = torch.ones(len(mask), 1), torch.arange(2.0**16)[:, None]
+    top = gk.topk(query, key, 2, attn_mask=mask, rows=torch.tensor([len(mask) - 1]))
+    assert top.indices.tolist() == [[64_999, 63_999]]
