@@ -46,6 +46,7 @@ def test_train_on_any_tu_set(options, runs, tmp_path, capsys):
         ("gcn --set hiden=3", "Did you mean 'hidden'"),
         ("gcn --set hidden=wide", "hidden must be an integer"),
         ("gcn --device cuda:99", "cannot be used"),
+        ("gcn --vectors glove.txt", "vectors does not apply"),
         ("dgsln-h", "data set of graphs"),
     ],
 )

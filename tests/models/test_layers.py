@@ -9,6 +9,7 @@ from torch_geometric.nn import TopKPooling, global_max_pool, global_mean_pool
 from gsl_models import GraphLearner, GSLConv, GSLPool, Regularizer
 from gsl_models.nn import State, readout
 from gsl_models.nn.learner import SCORES, SPARSIFIERS
+from gsl_models.nn.pool import best_nodes
 
 from . import dense
 from .samples import random_batch, random_graph
@@ -117,6 +118,13 @@ def test_pool_keeps_real_nodes_when_all_scores_are_very_negative():
     out, _, weights, pooled, perm, _ = module(x, batch=batch)
     assert perm.tolist() == [0, 3, 2] and pooled.tolist() == [0, 2, 2]
     assert out.isfinite().all() and weights.isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_pooling_ranks_extreme_scores_within_their_graph_and_ties_by_index(dtype):
+    score = torch.tensor([-0.0, 0.0, -torch.inf, 1e-40, -2, -1, torch.inf, -1, 3e38], dtype=dtype)
+    layout = State.of(score[:, None], batch=torch.tensor([0] * 4 + [1] * 5)).layout
+    assert best_nodes(score, 1.0, layout)[0].tolist() == [3, 0, 1, 2, 6, 8, 5, 7, 4]
 
 
 def test_readout_matches_pyg_with_an_empty_graph():

@@ -34,6 +34,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="for TU data sets: ten folds for each seed (default), or one 80/10/10 split",
     )
     parser.add_argument("--folds", type=positive, metavar="N", help="run the first N folds only")
+    parser.add_argument(
+        "--vectors",
+        metavar="FILE_OR_MODEL",
+        help="for 20News and MRD: a GloVe-format file or a Hugging Face model",
+    )
     add_training_options(parser)
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
@@ -55,7 +60,8 @@ def evaluate(args: argparse.Namespace, **options: Any) -> dict[str, Any]:
     spec, settings = find_model(args.model), chosen_settings(args)
     spec.resolve(spec.levels[0], True, "", settings)  # refuse a bad setting before the slow part
     with redirect_stdout(sys.stderr):
-        benchmark = load_dataset(args.dataset, args.root)
+        vectors = {} if args.vectors is None else {"vectors": args.vectors}
+        benchmark = load_dataset(args.dataset, args.root, **vectors)
     benchmark.data.name = benchmark.name
     runs: list[dict[str, Any]] = []
     seconds = []

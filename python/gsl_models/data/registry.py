@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from inspect import signature
 from pathlib import Path
+from typing import Any
 
 from torch_geometric.data import Data
 
@@ -22,8 +24,8 @@ class Benchmark:
     """Fixed folds for cross-validation, where that is the custom."""
 
 
-Loader = Callable[[str, Path], Benchmark]
-"""Takes the name as it was registered, and the folder that holds all data sets."""
+Loader = Callable[..., Benchmark]
+"""Takes the name as it was registered, the folder that holds all data sets, and any options."""
 
 DATASETS: dict[str, Loader] = {}
 OTHERS = "*"
@@ -34,7 +36,11 @@ def register_dataset(loader: Loader, *names: str) -> None:
     DATASETS.update(dict.fromkeys(names, loader))
 
 
-def load_dataset(name: str, root: str | Path = "data") -> Benchmark:
+def load_dataset(name: str, root: str | Path = "data", **options: Any) -> Benchmark:
     """The data set `name`, in any letter case. PyG's loaders download what `root` lacks."""
     name = {known.lower(): known for known in DATASETS}.get(name.lower(), name)
-    return DATASETS.get(name, DATASETS[OTHERS])(name, Path(root).expanduser())
+    loader = DATASETS.get(name, DATASETS[OTHERS])
+    for option in options:
+        if option not in signature(loader).parameters:
+            raise ValueError(f"{option} does not apply to the data set {name}")
+    return loader(name, Path(root).expanduser(), **options)

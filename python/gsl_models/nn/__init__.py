@@ -4,7 +4,7 @@ from .conv import GCNLayer, GSLConv
 from .learner import GraphLearner
 from .messages import WithLearnedGraph, weighted_messages
 from .pool import GSLPool
-from .summary import readout
+from .summary import max_pool, readout
 from .regularizer import Regularizer
 from .state import Layout, State
 
@@ -17,6 +17,7 @@ __all__ = [
     "Regularizer",
     "State",
     "WithLearnedGraph",
+    "max_pool",
     "readout",
     "weighted_messages",
 ]

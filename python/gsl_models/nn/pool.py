@@ -13,6 +13,14 @@ from .learner import GraphLearner
 from .state import Layout, State
 
 
+def _sort_key(score: Tensor) -> Tensor:
+    """Integers below 2³¹ in size, ordered as `score` is."""
+    if score.dtype != torch.float32:
+        return score.unique(return_inverse=True)[1]
+    bits = score.view(torch.int32)  # a sign and a magnitude
+    return (bits & 0x7FFFFFFF) * bits.sign()
+
+
 def best_nodes(score: Tensor, ratio: int | float, layout: Layout) -> tuple[Tensor, Layout]:
     """Each graph's best nodes, best first and ties to the lower index, and their layout."""
     sizes, ids = layout.sizes, layout.graph_ids
@@ -20,12 +28,12 @@ def best_nodes(score: Tensor, ratio: int | float, layout: Layout) -> tuple[Tenso
         counts = sizes.clamp_max(int(ratio))
     else:  # 0.07 · 100 is just above 7 in floating point, and must not round up to 8
         counts = (sizes.cpu().double() * (ratio * (1 - 1e-12))).ceil().to(sizes)
-    order = score.detach().argsort(descending=True, stable=True)
-    if layout.batch is not None:
-        order = order[ids[order].argsort(stable=True)]
-    kept = torch.arange(len(ids), device=ids.device) < (layout.ptr[:-1] + counts)[ids]
-    nodes = order[kept]
-    batch = None if layout.batch is None else ids[nodes]
+    # One sort of integers, by graph and then by score, is ten times faster than a sort by each.
+    order = torch.sub(ids << 32, _sort_key(score.detach())).argsort(stable=True)
+    batch = torch.repeat_interleave(counts)
+    skipped = layout.ptr[:-1] - (counts.cumsum(0) - counts)
+    places = torch.arange(len(batch), device=ids.device) + skipped.index_select(0, batch)
+    nodes, batch = order.index_select(0, places), None if layout.batch is None else batch
     return nodes, Layout(len(nodes), layout.edge_index[:, :0], batch, layout.num_graphs)
 
 

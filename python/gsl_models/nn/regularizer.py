@@ -14,10 +14,8 @@ DIVERGENCES = ("squared", "kl")
 REDUCTIONS = ("mean", "sum")
 
 
-def _divergence(graph: gk.Graph, x: Tensor, kind: str) -> Tensor:
-    """`Σ_j S_ij φ(x_i, x_j)` for each row."""
-    if kind == "squared":
-        return 2 * graph.smoothness(to_dense(x))
+def _kl(graph: gk.Graph, x: Tensor) -> Tensor:
+    """`Σ_j S_ij KL(softmax x_i ‖ softmax x_j)` for each row."""
     log_p = to_dense(x).log_softmax(1)
     return (log_p.exp() * (graph.degree()[:, None] * log_p - graph @ log_p)).sum(1)
 
@@ -49,16 +47,20 @@ class Regularizer:
         self, graph: gk.Graph, x: Tensor, layout: Layout, rows: Tensor | None = None
     ) -> Tensor | float:
         terms = []
-        if self.smoothness:
-            terms.append(self.smoothness * _divergence(graph, x, self.divergence))
+        if self.smoothness and self.divergence == "kl":
+            terms.append((self.smoothness, _kl(graph, x)))
+        elif self.smoothness:
+            terms.append((2 * self.smoothness, graph.smoothness(to_dense(x))))
         if self.barrier:
             degree = (graph.degree() + graph.T.degree()) / 2
-            terms.append(-self.barrier * degree.clamp_min(1e-12).log())
+            terms.append((-self.barrier, degree.clamp_min(1e-12).log()))
         if self.frobenius:
-            terms.append(self.frobenius / 2 * graph.squared_norm())
+            terms.append((self.frobenius / 2, graph.squared_norm()))
         if not terms:
             return 0.0
-        total = sum(terms[1:], terms[0])
+        total = terms[0][0] * terms[0][1]
+        for weight, term in terms[1:]:
+            total = total.add(term, alpha=weight)
         if rows is not None:
             total = total.index_select(0, rows)
         if self.reduction == "sum":

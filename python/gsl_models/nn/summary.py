@@ -35,3 +35,8 @@ def readout(x: Tensor, layout: Layout) -> Tensor:
     if not len(x):
         return x.new_zeros(layout.num_graphs, 2 * x.shape[1])
     return _Readout.apply(x, layout)
+
+
+def max_pool(x: Tensor, layout: Layout) -> Tensor:
+    """The second half of `readout`; the first costs next to nothing beside it."""
+    return readout(x, layout)[:, x.shape[1] :]
