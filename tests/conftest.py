@@ -1,0 +1,1 @@
+import gpu.interpreter  # noqa: F401  (it must run before anything imports Triton)
