@@ -212,7 +212,17 @@ def variants() -> Iterator[tuple[str, str, Callable[[], Any]]]:
 
 
 def sweep() -> bool:
-    return any([measure(*variant) for variant in variants()])  # noqa: C419 (all must run)
+    """Fails if a tile shape changes the keys that are selected."""
+    first: dict[str, Tensor] = {}
+    agree = True
+    for case, label, function in variants():
+        if measure(case, label, function) and (top := function()) is not None:
+            expected = first.setdefault(case, top.indices)
+            # Sums in another order may swap near-ties, and nothing more.
+            if (top.indices != expected).float().mean() > 1e-3:
+                record(case, label, note="selects other keys")
+                agree = False
+    return agree and bool(first)
 
 
 def precompile() -> bool:

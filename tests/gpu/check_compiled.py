@@ -71,6 +71,7 @@ CASES = {
     "wide ragged batch": functools.partial(
         select, "dot", torch.float32, 500, 64, spans=True, biases=True
     ),
+    "few keys": functools.partial(select, "dot", torch.float16, 20, 8, m=500, spans=True),
     "many rounds": functools.partial(select, "l1", torch.float16, 20, 200, mask=torch.bfloat16),
     "double": functools.partial(select, "dot", torch.float64, 32, 8, n=9, mask=torch.bool),
     "additive": functools.partial(select, "none", torch.float32, 0, 8, spans=True, biases=True),

@@ -52,6 +52,10 @@ def two_far_clusters(n):
     return torch.randn(n, 16) + 1e4 * torch.randint(2, (n, 1))
 
 
+def one_huge_column(n):
+    return torch.cat([torch.full((n, 1), 1e12), 1e-9 * torch.randn(n, 7)], 1)
+
+
 def tiny(n):
     return 1e-15 * torch.randn(n, 8)
 
@@ -66,7 +70,12 @@ SCREENED = [
 ]
 """With the score for which the screen must leave few candidates."""
 
-OVERFLOWING = [(few_distinct_rows, "dot"), (two_far_clusters, "l2"), (huge, "l2")]
+OVERFLOWING = [
+    (few_distinct_rows, "dot"),
+    (two_far_clusters, "l2"),
+    (huge, "l2"),
+    (one_huge_column, "dot"),
+]
 """With the score for which it cannot."""
 
 KINDS = list(dict.fromkeys([kind for kind, _ in SCREENED + OVERFLOWING] + [sorted_on_a_line, tiny]))

@@ -130,3 +130,11 @@ def test_heads_and_graphs_across_chunks(target):
     }
     with running(target.backend, eager=True, workspace=1):
         check_topk(target.topk(query, key, 4, **options), query, key, 4, **options)
+
+
+@pytest.mark.parametrize("tile", [tuning.AMPERE.hits, tuning.CANDIDATES["hits"][-1]], ids=str)
+def test_other_tiles_of_the_second_pass(tile):
+    query, key = torch.randn(30, 9), torch.randn(500, 9)
+    options = {"batch": torch.arange(30) // 20, "key_batch": torch.arange(500) // 333}
+    with running("triton", eager=True, hits=tile):
+        check_topk(SCREENS[0].topk(query, key, 4, **options), query, key, 4, **options)

@@ -10,6 +10,8 @@ import triton.language as tl
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
+_OPTIONS = ("num_warps", "num_stages", "maxnreg")
+
 Size = tl.int32
 """Annotates a kernel's argument that varies with the input and is below 2³¹."""
 
@@ -31,12 +33,12 @@ def kernel(function: Callable[..., None]) -> Any:
 def launch(function: Any, grid: tuple[int, ...], device: torch.device, /, **args: Any) -> None:
     """Runs a kernel on the current stream of `device`, whichever device is current.
 
-    The kernel gets those of `args` that it names, and `num_warps` and `num_stages`. It may
-    also name `EVEN`, which is whether `DEPTH` divides `d`.
+    The kernel gets those of `args` that it names, and the compiler takes its options. The kernel
+    may also name `EVEN`, which is whether `DEPTH` divides `d`.
     """
     if "EVEN" in function.arg_names:
         args["EVEN"] = args["d"] % args["DEPTH"] == 0
-    args = {name: args[name] for name in (*function.arg_names, "num_warps", "num_stages")}
+    args = {name: args[name] for name in (*function.arg_names, *_OPTIONS) if name in args}
     # Left to itself the compiler fuses a product into a sum across threads, after which they
     # disagree in the last bit and equal rows no longer tie. Kernels call `tl.fma` instead.
     args["enable_fp_fusion"] = False

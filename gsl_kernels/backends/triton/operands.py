@@ -20,6 +20,7 @@ rounding. Margins are rounded up by at least 2⁻⁶, which covers their own err
 
 A row that is not finite, or so large that these could overflow, is *wild*: it gets a margin that
 dwarfs every score. A wild key is then every query's candidate, and a wild query takes all keys.
+Every bound is finite.
 """
 
 from typing import Any, NamedTuple
@@ -191,8 +192,10 @@ def keys_kernel(
             bias += tl.sum(terms, 1)
             size += tl.sum(tl.abs(terms), 1)
     norm, loss = _norms(squares, losses)
-    reach = norm + b * tl.load(operands.scalars + 4 * head + 1)
-    if PAIR == "l2":
+    reach = zero
+    if PAIR == "dot":
+        reach = norm + b * tl.load(operands.scalars + 4 * head + 1)
+    else:
         size = squares * (0.5 / b)
         bias = -size
         b *= 0.5
@@ -203,7 +206,7 @@ def keys_kernel(
 
     gamma, rho = (width + 32) * 2.0**-22, (d + 4) * 2.0**-24
     real = cols < m
-    tame = real & (norm < 2.0**24) & (size < 2.0**80)
+    tame = real & (norm < 2.0**24) & (size < 2.0**80) & (reach < 2.0**56)
     bias = tl.where(tame, bias, tl.where(real, 0, -(2.0**92)))
     high = _truncate(bias)
     middle = _truncate(bias - high)
@@ -249,12 +252,13 @@ def queries_kernel(
         squares += tl.sum(x * x, 1)
     norm, loss = _norms(squares, losses)
 
-    rho, tame = (d + 4) * 2.0**-24, norm < 2.0**24
+    rho = (d + 4) * 2.0**-24
     reach, constant = zero, zero
     if PAIR == "dot":
         reach = rho * (norm + a * tl.load(operands.scalars + 4 * head + 2))
     else:
         constant = rho * norm * norm * (tl.load(operands.scalars + 4 * head) / a)
+    tame = (norm < 2.0**24) & (reach < 2.0**56)
     columns = (
         a,
         a,

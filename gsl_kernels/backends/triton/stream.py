@@ -82,7 +82,7 @@ def stream_kernel(
     tiles = tl.maximum(tl.cdiv(tl.cdiv(tl.maximum(high - low, 0), COLS) - split, splits), 0)
     # Tiles go in √tiles strided sweeps. Were keys sorted so that each beats all before it, only
     # those of the first sweep and the last of each other sweep would change the lists.
-    sweeps = tl.sqrt(tiles.to(tl.float32)).to(tl.int32)
+    sweeps = tl.sqrt(tiles + 0.5).to(tl.int32)
     first_key = queries.head // group * m
     query_rows = job.query + queries.at * d
     if job.mask is not None:
@@ -129,13 +129,17 @@ def stream_kernel(
 
 def tile_of(job: Job) -> Tile:
     single = job.tensors.scores.dtype == torch.float32
-    tile = job.tuning.stream_dot if job.args["PAIR"] == "dot" and single else job.tuning.stream
+    products = single and job.args["PAIR"] == "dot"
+    tile = job.tuning.stream_dot if products else job.tuning.stream
     if INTERPRETED:
         return tile
-    if not single or job.k > 32 or job.tensors.mask is not None:  # each needs more registers
+    # Doubles, masks and long lists each need more registers. A product needs 16 rows.
+    if not single or job.tensors.mask is not None or job.k > (32 if products else 16):
         tile = tile._replace(rows=tile.rows // 2)
+    if products:
+        return tile._replace(cols=tile.cols // 2) if job.k > 64 else tile
     # A thread takes a step's features in one load only if Triton knows the rows to be aligned.
-    return tile._replace(depth=1) if tile.depth == 4 and job.d % 16 else tile
+    return tile._replace(depth=1) if job.d % 16 else tile
 
 
 def scan(
@@ -160,6 +164,7 @@ def scan(
         limit=limit,
         start=chunk.start,
         ROUNDS=job.k > MAX_KEPT,
+        maxnreg=255,  # or ptxas spills a few registers to fit one more block
         **tile.options(),
     )
 
