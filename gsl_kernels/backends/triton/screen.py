@@ -403,8 +403,10 @@ class Screen:
 
 def select(job: Job) -> None:
     screen = Screen(job)
-    # Overflow is rare, so its few tiles need many programs each to finish soon.
-    splits = max(1, min(screen.capacity // job.k, job.m // job.tuning.split_keys, 16))
+    # Overflow is rare, so its few tiles need many programs each to finish soon. But the programs
+    # that exit at once take time too, so there are at most 16 waves of them.
+    affordable = 32 * job.tuning.processors * stream.tile_of(job).rows // screen.size
+    splits = max(1, min(screen.capacity // job.k, job.m // job.tuning.split_keys, affordable, 16))
     for chunk in job.chunks(screen.size):
         counts = screen.find_candidates(chunk)
         stream.scan(job, chunk, screen.lists, splits, counts, screen.capacity)
