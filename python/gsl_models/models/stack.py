@@ -19,7 +19,7 @@ GRAPH_TASK = {
 }
 """The DGSLN paper's settings for graph classification."""
 
-CITATION = {name: {"dropout": 0.8, "epochs": 300} for name in ("cora", "citeseer")}
+CITATION = {"cora": {"dropout": 0.8, "epochs": 300}}
 """Chosen on validation, and given to DGSLN and GCN alike."""
 
 
