@@ -1,9 +1,11 @@
 """Exact top-k over all pairs of nodes, with gradients, and without the n×m matrix."""
 
-from . import scores
+from . import distributed, scores
 from .attention import SparseTopKAttention, topk_attention
 from .backends import available_backends
 from .graph import Graph
+from .integrations.knn import knn, knn_graph
+from .integrations.multihead import TopKMultiheadAttention
 from .sampling import lowest_degree_nodes
 from .selection import TopK, edge_scores, topk
 
@@ -13,8 +15,12 @@ __all__ = [
     "Graph",
     "SparseTopKAttention",
     "TopK",
+    "TopKMultiheadAttention",
     "available_backends",
+    "distributed",
     "edge_scores",
+    "knn",
+    "knn_graph",
     "lowest_degree_nodes",
     "scores",
     "topk",

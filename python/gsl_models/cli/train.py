@@ -4,16 +4,18 @@ import argparse
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import asdict
 from statistics import fmean, median, pstdev
 from typing import Any
+
+import torch.distributed as dist
 
 from ..data import DATASETS, Benchmark, Split, load_dataset
 from ..data.registry import OTHERS
 from ..memory import process_peak_mb
 from ..models import MODELS, find_model
-from ..training import fit
+from ..training import distributed, fit
 from .options import add_training_options, chosen_settings, positive
 
 
@@ -55,11 +57,14 @@ def _runs(
             yield seed, None, None if benchmark.split is None else benchmark.split(seed)
 
 
-def evaluate(args: argparse.Namespace, **options: Any) -> dict[str, Any]:
-    """Trains every run, and returns the report. `options` go to `fit`."""
+def evaluate(args: argparse.Namespace, shared: bool = False, **options: Any) -> dict[str, Any]:
+    """Trains every run, and returns the report. `options` go to `fit`.
+
+    `shared` says that the other ranks of a process group make the same call.
+    """
     spec, settings = find_model(args.model), chosen_settings(args)
     spec.resolve(spec.levels[0], True, "", settings)  # refuse a bad setting before the slow part
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(sys.stderr), distributed.in_turns() if shared else nullcontext():
         vectors = {} if args.vectors is None else {"vectors": args.vectors}
         benchmark = load_dataset(args.dataset, args.root, **vectors)
     benchmark.data.name = benchmark.name
@@ -106,4 +111,12 @@ def show(report: dict[str, Any], as_json: bool) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    show(evaluate(args), args.json)
+    if not distributed.launched():
+        show(evaluate(args), args.json)
+        return
+    with distributed.process_group(args.device) as args.device:
+        first, ranks = dist.get_rank() == 0, dist.get_world_size()
+        args.quiet = args.quiet or not first
+        report = evaluate(args, shared=True, trainer=distributed.DistributedTrainer)
+        if first:
+            show(report | {"processes": ranks}, args.json)

@@ -1,0 +1,117 @@
+"""Training on a data set of graphs with several processes, under `torchrun`."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..data.graphs import GraphSet
+from ..models import Model
+from .loop import Callback, Trainer
+from .result import find_device
+from .tasks import Batch, Task
+
+
+def launched() -> bool:
+    """Whether this process is one of several that `torchrun` started."""
+    return "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+@contextmanager
+def process_group(device: str | None) -> Iterator[torch.device]:
+    """Joins the ranks, by NCCL on GPUs and by gloo otherwise. Yields this rank's device."""
+    if device == "cuda" or (device is None and torch.cuda.is_available()):
+        device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    own = find_device(device)
+    if own.type == "cuda":
+        torch.cuda.set_device(own)
+    dist.init_process_group("nccl" if own.type == "cuda" else "gloo")
+    try:
+        yield own
+    finally:
+        dist.destroy_process_group()
+
+
+@contextmanager
+def in_turns() -> Iterator[None]:
+    """Rank 0 goes first, then each machine's first rank, then the rest.
+
+    So a data set is downloaded and processed once, whether or not the machines share a disk.
+    """
+    turn = 0 if dist.get_rank() == 0 else 1 if os.environ.get("LOCAL_RANK") == "0" else 2
+    for _ in range(turn):
+        dist.barrier()
+    yield
+    for _ in range(2 - turn):
+        dist.barrier()
+
+
+class _Loss(nn.Module):
+    """DDP must see the whole loss, since a model's `loss` may use parameters too."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.model.loss(self.model(batch.state), batch.criterion)
+
+
+class DistributedTrainer(Trainer):
+    """Shares each batch among the ranks, so that a step has the gradient of one process.
+
+    Give it to `fit` as `trainer=` on every rank, with the same data, seed and settings. All ranks
+    end with the same weights and scores.
+    """
+
+    def __init__(self, model: Model, task: Task, callbacks: Sequence[Callback] = ()) -> None:
+        if not isinstance(task.data, GraphSet):
+            raise ValueError(
+                "several processes can share only a data set of graphs: train a node task in one"
+            )
+        super().__init__(model, task, callbacks)
+        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        self.device, self.sizes = model.scaler.shift.device, task.data.node_ptr.diff()
+        # Which parameters a pass uses can depend on its graphs. The buffers never change.
+        self.parallel = DistributedDataParallel(_Loss(model), find_unused_parameters=True)
+        if self.rank:  # the same seed would drop the same units on every rank
+            torch.manual_seed(int(torch.randint(2**62, ())) + self.rank)
+
+    def _share(self, ids: Tensor) -> Tensor:
+        """This rank's graphs. Dealt back and forth by size, shares take about equal time."""
+        place = self.sizes[ids].argsort(descending=True, stable=True).argsort() % (2 * self.ranks)
+        return ids[place.minimum(2 * self.ranks - 1 - place) == self.rank]
+
+    def train_epoch(self) -> float:
+        self.model.train()
+        train = self.task.split.train
+        order = train[torch.randperm(len(train))].to(self.device)
+        dist.broadcast(order, 0)
+        total = torch.zeros((), dtype=torch.float64, device=self.device)
+        for ids in order.cpu().split(self.settings.batch_size):
+            own = self._share(ids)
+            # A rank with no graph must still join the reduction: it runs one, at weight 0.
+            (batch,) = self.batches(own if len(own) else ids[:1], False)
+            self.optimizer.zero_grad()
+            loss = self.parallel(batch)
+            (loss * (len(own) * self.ranks / len(ids))).backward()
+            self.optimizer.step()
+            total += loss.detach() * len(own)
+        dist.all_reduce(total)
+        return float(total) / max(len(train), 1)
+
+    def predictions(self, ids: Tensor) -> tuple[Tensor, Tensor, float]:
+        """In the order of the ranks' shares, not of `ids`."""
+        own, part = self._share(ids), None
+        if len(own):
+            logits, targets, total = super().predictions(own)
+            part = (logits.cpu(), targets.cpu(), total)
+        parts: list[Any] = [None] * self.ranks
+        dist.all_gather_object(parts, part)
+        all_logits, all_targets, totals = zip(*filter(None, parts), strict=True)
+        return torch.cat(all_logits), torch.cat(all_targets), sum(totals)

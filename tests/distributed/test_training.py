@@ -1,0 +1,62 @@
+"""Graph classification under DDP."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+
+from gsl_models import fit
+from gsl_models.cli import main
+from gsl_models.training.distributed import DistributedTrainer
+from models.samples import communities, labelled_graphs, write_tu
+
+from .launch import DEADLINE, LOOPBACK, free_port, launch
+
+
+def same_training():
+    graphs = labelled_graphs(21)  # with 3 ranks, some get no graph of a batch or of validation
+    settings = {"epochs": 3, "hidden": 8, "layers": 2, "batch_size": 8, "device": "cpu"}
+    for name in ("gcn", "dgsln-h"):
+        one = fit(name, graphs, dropout=0.0, **settings)
+        ours = fit(name, graphs, dropout=0.0, trainer=DistributedTrainer, **settings)
+        for figure in ("train_loss", "val_loss"):
+            losses = ([epoch[figure] for epoch in run.history] for run in (ours, one))
+            assert_close(*losses, rtol=1e-4, atol=1e-4)
+        assert_close(ours.predict(), one.predict(), rtol=1e-4, atol=1e-4)
+        assert (ours.val_score, ours.test_score) == (one.val_score, one.test_score)
+
+    model = fit("dgsln-h", graphs, dropout=0.5, trainer=DistributedTrainer, **settings).model
+    own = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+    first = own.clone()
+    dist.broadcast(first, 0)
+    assert torch.equal(own, first)
+    with pytest.raises(ValueError, match="data set of graphs"):
+        fit("gcn", communities(), trainer=DistributedTrainer)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_the_same_as_one_process(ranks):
+    assert launch(same_training, ranks) == [0] * ranks
+
+
+def test_gslk_train_under_torchrun(tmp_path, capsys):
+    write_tu(tmp_path, "Shapes")
+    words = "train dgsln-h --dataset Shapes --epochs 2 --folds 2 --set hidden=4 --set dropout=0"
+    arguments = [*words.split(), "--device", "cpu", "--json", "--root", str(tmp_path)]
+    torchrun = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}".split()
+    command = [sys.executable, "-m", "torch.distributed.run", *torchrun, "-m", "gsl_models"]
+    with subprocess.Popen(
+        [*command, *arguments], stdout=subprocess.PIPE, env=os.environ | LOOPBACK
+    ) as process:
+        try:
+            printed = process.communicate(timeout=DEADLINE)[0]
+        finally:
+            process.terminate()  # torchrun then ends its workers
+    assert process.returncode == 0 and main(arguments) == 0
+    ours, one = json.loads(printed), json.loads(capsys.readouterr().out)
+    assert ours["processes"] == 2 and ours["runs"] == one["runs"]
