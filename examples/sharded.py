@@ -27,14 +27,9 @@ class Classifier(nn.Module):
         return self.classify(mixed)
 
 
-def main(nodes: int = 2000, steps: int = 30) -> float:
+def train(nodes: int, steps: int, device: str) -> float:
     """Returns the accuracy over all ranks' nodes."""
-    cuda = torch.cuda.is_available()
-    if cuda:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if cuda else "gloo")
-    rank, ranks, device = dist.get_rank(), dist.get_world_size(), "cuda" if cuda else "cpu"
-
+    rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(rank)
     y = torch.arange(nodes * rank // ranks, nodes * (rank + 1) // ranks, device=device) % CLASSES
     x = (3 * torch.eye(CLASSES, FEATURES, device=device))[y]
@@ -53,8 +48,17 @@ def main(nodes: int = 2000, steps: int = 30) -> float:
     dist.all_reduce(correct)
     if rank == 0:
         print(f"{ranks} ranks, {nodes} nodes: training accuracy {100 * int(correct) / nodes:.1f}%")
-    dist.destroy_process_group()
     return int(correct) / nodes
+
+
+def main(nodes: int = 2000, steps: int = 30) -> float:
+    cuda = torch.cuda.is_available()
+    if cuda:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if cuda else "gloo")
+    accuracy = train(nodes, steps, "cuda" if cuda else "cpu")
+    dist.destroy_process_group()  # after DDP is gone, or gloo's shutdown can deadlock
+    return accuracy
 
 
 if __name__ == "__main__":

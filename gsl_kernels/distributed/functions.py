@@ -29,18 +29,25 @@ class Search(NamedTuple):
     key_batch: Tensor | None
     backend: str
 
-    def spans(self, start: int, m: int, key_batch: Tensor | None) -> Tensor:
-        """Each local query's row and range of keys, counted from the block's `start`."""
-        row = torch.arange(self.job.query.shape[-2], device=self.job.query.device)
-        row += self.first_query - start
-        if self.batch is not None and key_batch is not None:
+    def against(
+        self, start: int, key: Tensor, key_bias: Tensor | None, key_batch: Tensor
+    ) -> Selection:
+        """The job for the block of keys that begins at the global row `start`."""
+        n, m, shift = self.job.query.shape[-2], key.shape[-2], self.first_query - start
+        exclude_self = self.job.exclude_self and -n < shift < m
+        job = self.job._replace(key=key, key_bias=key_bias, exclude_self=exclude_self)
+        if self.batch is None and not self.is_causal and not (exclude_self and shift):
+            return job  # the kernels' fastest routes take no spans
+        row = torch.arange(shift, shift + n, device=key.device)
+        if self.batch is not None:
             first = torch.searchsorted(key_batch, self.batch)
             last = torch.searchsorted(key_batch, self.batch, right=True)
         else:
             first, last = torch.zeros_like(row), torch.full_like(row, m)
         if self.is_causal:
             last = last.minimum(row + 1).maximum(first)
-        return torch.stack((row.masked_fill((row < 0) | (row > m), m), first, last))
+        row = row.masked_fill((row < 0) | (row > m), m)
+        return job._replace(spans=torch.stack((row, first, last)))
 
 
 def _edges_into(indices: Tensor, start: int, block: Tensor) -> Edges:
@@ -65,15 +72,13 @@ class RingSelect(Function):
         weight: Tensor | None,
         key_bias: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        job = search.job._replace(query=query.contiguous())
+        job = search.job
         best: list[Tensor] = []
 
         def visit(start: int, block: Sequence[Tensor]) -> Sequence[Tensor]:
             keys, bias, graphs = block
-            own = job._replace(
-                key=keys,
-                key_bias=None if key_bias is None else bias[..., 0],
-                spans=search.spans(start, keys.shape[-2], graphs.flatten()),
+            own = search.against(
+                start, keys, None if key_bias is None else bias[..., 0], graphs.flatten()
             )
             ranks, at, _ = select(own, search.backend)
             if not best:

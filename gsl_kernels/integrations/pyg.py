@@ -12,13 +12,15 @@ from torch_geometric.typing import OptTensor, PairOptTensor, PairTensor
 from torch_geometric.utils import to_undirected
 
 from .._checks import check_count
+from ._edge_mlp import edge_messages, has_hooks
 from .knn import knn, knn_graph, nearest
 
 __all__ = ["DynamicEdgeConv", "KNNGraph", "knn", "knn_graph"]
 
+# `amax` is the faster forward, but its backward pass takes four times as long as that of `max`.
 _REDUCTIONS: dict[type, Callable[[Tensor, int], Tensor]] = {
-    aggr.MaxAggregation: torch.amax,
-    aggr.MinAggregation: torch.amin,
+    aggr.MaxAggregation: lambda x, dim: x.max(dim).values if x.requires_grad else x.amax(dim),
+    aggr.MinAggregation: lambda x, dim: x.min(dim).values if x.requires_grad else x.amin(dim),
     aggr.SumAggregation: torch.sum,
     aggr.MeanAggregation: torch.mean,
 }
@@ -50,8 +52,13 @@ class DynamicEdgeConv(EdgeConv):
         if x[0].dim() != 2:
             raise ValueError(f"x must have shape [points, features], got {list(x[0].shape)}")
         edges = nearest(*x, self.k, *batches, False, self.backend, query_first=False)
+        full = edges.shape[1] == x[1].shape[0] * self.k
+        if type(self) is DynamicEdgeConv and not (self.explain or has_hooks(self)):
+            messages = edge_messages(self.nn, *x, edges, self.backend)
+            if messages is not None:
+                return self.aggregate(messages, edges[1], None, x[1].shape[0], full)
         # propagate_type: (x: PairTensor, full: bool)
-        return self.propagate(edges, x=x, full=edges.shape[1] == x[1].shape[0] * self.k)
+        return self.propagate(edges, x=x, full=full)
 
     def aggregate(
         self, inputs: Tensor, index: Tensor, ptr: OptTensor, dim_size: int, full: bool

@@ -1,6 +1,7 @@
 """Runs a function in several processes on loopback. They fork from one server, so torch is
 imported once."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -30,6 +31,7 @@ def _rank(function, environment, join):
     function()
     if join:
         dist.barrier()
+        gc.collect()  # DDP must not outlive its group
         dist.destroy_process_group()
 
 

@@ -107,6 +107,39 @@ def test_dynamic_edge_conv_is_edge_conv_on_the_nearest(aggr, sizes):
     assert torch.equal(conv(x, batch), conv((x, x), (batch, batch)))
 
 
+def hooked():
+    linear = torch.nn.Linear(6, 4)
+    linear.register_forward_hook(lambda module, inputs, out: out + inputs[0][:, 2:])
+    return torch.nn.Sequential(linear)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.nn.Linear(6, 4, bias=False),
+        lambda: torch.nn.Sequential(MLP([6, 4]), torch.nn.ReLU(inplace=True)),
+        lambda: torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Linear(6, 4)),
+        lambda: MLP([6, 5, 4]),
+        lambda: MLP([6, 4], plain_last=False),
+        lambda: MLP([-1, 4]),
+        hooked,
+    ],
+)
+def test_splitting_the_first_layer_changes_no_network(make):
+    conv, x = DynamicEdgeConv(make(), 4).double(), torch.randn(20, 3).double().requires_grad_()
+    conv(x)  # a lazy layer takes its shape
+    static = EdgeConv(torch.nn.Identity())
+    static.nn = copy.deepcopy(conv.nn)
+    outs = conv(x), static(x, gk.knn_graph(x, 4, loop=True))
+    assert_close(*outs)
+    assert_close(conv.state_dict(), static.state_dict())
+    grads = (
+        torch.autograd.grad(out.sin().sum(), [x, *layer.parameters()])
+        for out, layer in zip(outs, (conv, static), strict=True)
+    )
+    assert_close(*grads)
+
+
 def test_knn_graph_transform():
     clouds = [
         Data(pos=torch.randn(n, 3), edge_attr=torch.ones(1), edge_weight=torch.ones(1))

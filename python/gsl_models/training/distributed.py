@@ -1,5 +1,6 @@
 """Training on a data set of graphs with several processes, under `torchrun`."""
 
+import gc
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -34,6 +35,8 @@ def process_group(device: str | None) -> Iterator[torch.device]:
     try:
         yield own
     finally:
+        # DDP must go first: if it holds the last reference, gloo's shutdown can deadlock on the GIL.
+        gc.collect()
         dist.destroy_process_group()
 
 
