@@ -65,7 +65,7 @@ def plan(native: Path, out: Path) -> list[list[Stage]]:
         ]
         for tool in SANITIZERS
     ]
-    conformance = [*pytest, *workers(0.6), "tests/kernels", "-k", "triton or screen or cuda"]
+    conformance = [*pytest, *workers(0.6), "tests/ops", "-k", "triton or screen or cuda"]
     return [
         [Stage("build", cmake, 100)],
         [

@@ -10,4 +10,4 @@ TRITON_INTERPRET=0 python -m pytest -q tests/gpu/check_compiled.py
 python -m pip install -q --no-deps --no-compile --target "$oldest" 'triton==3.6.*'
 export PYTHONPATH="$oldest${PYTHONPATH:+:$PYTHONPATH}"
 TRITON_INTERPRET=0 python -m pytest -q tests/gpu/check_compiled.py -k "(90 and not cuda) or two_blocks"
-python -m pytest -q tests/kernels/test_properties.py -k "screen"
+python -m pytest -q tests/ops/test_properties.py -k "screen"

@@ -6,8 +6,8 @@ from torch.testing import assert_close
 
 import gsl_kernels as gk
 from gpu import features
-from kernels.gpu_targets import TARGETS
-from kernels.oracle import check_topk
+from ops.gpu_targets import TARGETS
+from ops.oracle import check_topk
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),

@@ -10,8 +10,8 @@ from gsl_kernels import reference
 from gsl_kernels.backends.base import Selection
 from gsl_kernels.backends.triton import operands, screen, tuning
 from gsl_kernels.backends.triton.job import Chunk, Job
-from kernels.gpu_targets import DEVICE, TARGETS, running
-from kernels.oracle import check_same_as_reference, check_topk
+from ops.gpu_targets import DEVICE, TARGETS, running
+from ops.oracle import check_same_as_reference, check_topk
 
 SCREENS = [target for target in TARGETS if target.name != "triton"]
 

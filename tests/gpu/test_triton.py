@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from gsl_kernels.backends import chunked, triton
 from gsl_kernels.backends.base import Edges
 from gsl_kernels.backends.triton import best, job, stream, tuning
-from kernels.gpu_targets import DEVICE, TARGETS, running
-from kernels.oracle import check_attention, check_same_as_reference, check_topk, make_score
+from ops.gpu_targets import DEVICE, TARGETS, running
+from ops.oracle import check_attention, check_same_as_reference, check_topk, make_score
 
 ops = TARGETS[0]
 

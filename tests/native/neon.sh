@@ -14,6 +14,6 @@ aarch64-linux-gnu-g++ -std=c++17 -O1 -fopenmp -Icsrc tests/native/relay.cpp \
   "$build/libcpu_kernels.a" -o "$build/relay"
 
 # Left out: large inputs, which are slow to emulate and reach no code particular to NEON.
-python -m pytest -q tests/kernels -p native.relay \
+python -m pytest -q tests/ops -p native.relay \
   --relay "qemu-aarch64 -L /usr/aarch64-linux-gnu $build/relay" \
   -k "relayed and not screen and not tree and not depend_on" "$@"

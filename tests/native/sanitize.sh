@@ -14,4 +14,4 @@ cmake --build "$build"
 # Python is not instrumented, so the runtime must be loaded first; it also never frees at exit.
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$build/module:${PYTHONPATH:-}" \
-  python -m pytest -q --capture=sys tests/kernels -k "baseline or avx or neon" "$@"
+  python -m pytest -q --capture=sys tests/ops -k "baseline or avx or neon" "$@"

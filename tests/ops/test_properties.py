@@ -6,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from kernels.oracle import (
+from ops.oracle import (
     DTYPES,
     SCORES,
     check_attention,

@@ -7,7 +7,7 @@ import importlib.util
 import torch
 
 from gpu import emulation, interpreter
-from kernels.targets import Target
+from ops.targets import Target
 
 DEVICE = "cuda" if interpreter.GPU else "cpu"
 

@@ -5,7 +5,7 @@ import torch
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
-from kernels.oracle import SCORES, make_score
+from ops.oracle import SCORES, make_score
 
 
 def problem(name):

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import gsl_kernels as gk
-from kernels.oracle import SCORES, make_score
+from ops.oracle import SCORES, make_score
 
 
 class Recorder(TorchDispatchMode):

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import gsl_kernels as gk
 from gsl_models.memory import peak_extra_mb
-from kernels.oracle import SCORES, make_score
+from ops.oracle import SCORES, make_score
 
 
 @pytest.mark.parametrize(

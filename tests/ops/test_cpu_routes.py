@@ -11,7 +11,7 @@ import torch
 from torch.testing import assert_close
 
 import gsl_kernels as gk
-from kernels.oracle import SCORES, check_same_as_reference, check_topk, make_score
+from ops.oracle import SCORES, check_same_as_reference, check_topk, make_score
 
 
 class Plain(gk.scores.Score):

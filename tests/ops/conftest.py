@@ -5,12 +5,12 @@ import contextlib
 import pytest
 import torch
 
-from kernels.targets import CPU_TARGETS, TARGETS
+from ops.targets import CPU_TARGETS, TARGETS
 
 with contextlib.suppress(ModuleNotFoundError):
-    import kernels.gpu_targets
+    import ops.gpu_targets
 
-    TARGETS = [*TARGETS, *kernels.gpu_targets.TARGETS]
+    TARGETS = [*TARGETS, *ops.gpu_targets.TARGETS]
 
 
 @pytest.fixture(autouse=True)

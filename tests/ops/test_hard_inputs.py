@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 
-from kernels.oracle import (
+from ops.oracle import (
     DTYPES,
     SCORES,
     check_attention,
