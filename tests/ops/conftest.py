@@ -8,9 +8,9 @@ import torch
 from ops.targets import CPU_TARGETS, TARGETS
 
 with contextlib.suppress(ModuleNotFoundError):
-    import ops.gpu_targets
+    from ops import gpu_targets
 
-    TARGETS = [*TARGETS, *ops.gpu_targets.TARGETS]
+    TARGETS = [*TARGETS, *gpu_targets.TARGETS]
 
 
 @pytest.fixture(autouse=True)

@@ -4,9 +4,9 @@ from .conv import GCNLayer, GSLConv
 from .learner import GraphLearner
 from .messages import WithLearnedGraph, weighted_messages
 from .pool import GSLPool
-from .summary import max_pool, readout
 from .regularizer import Regularizer
 from .state import Layout, State
+from .summary import max_pool, readout
 
 __all__ = [
     "GCNLayer",
