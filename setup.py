@@ -14,12 +14,14 @@ ROOT = Path(__file__).resolve().parent
 
 class CMakeBuild(build_ext):
     def build_extensions(self) -> None:
-        output = Path(self.get_ext_fullpath(self.extensions[0].name)).resolve().parent
+        modules = [Path(self.get_ext_fullpath(ext.name)).resolve() for ext in self.extensions]
+        for module in modules:  # an optional one may be left from an earlier build
+            module.unlink(missing_ok=True)
         # A fresh folder each time: a cache would remember an earlier build environment's paths.
         with tempfile.TemporaryDirectory() as folder:
             options = [
                 "-GNinja",
-                f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={output}",
+                f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={modules[0].parent}",
                 f"-DPython_EXECUTABLE={sys.executable}",
                 f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
             ]
@@ -31,7 +33,10 @@ setup(
     packages=find_packages(include=["gsl_kernels*"]) + find_packages("python"),
     package_dir={"gsl_models": "python/gsl_models"},
     package_data={"": ["py.typed"]},
-    # Outside the package, so that it is still found when a checkout shadows the installed copy.
-    ext_modules=[Extension("_gsl_kernels", sources=[])],
+    # Outside the package, so that they are found even when a checkout shadows the installed copy.
+    ext_modules=[
+        Extension("_gsl_kernels", sources=[]),
+        Extension("_gsl_kernels_cuda", sources=[], optional=True),
+    ],
     cmdclass={"build_ext": CMakeBuild},
 )
