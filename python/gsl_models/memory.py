@@ -9,11 +9,24 @@ from pathlib import Path
 
 MB = 2**20
 _PROCESS = Path("/proc/self")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def _status_mb(name: str) -> float:
     found = re.findall(rf"{name}:\s*(\d+) kB", (_PROCESS / "status").read_text())
     return int(found[0]) / 1024
+
+
+def keep_freed_memory() -> None:
+    """Has glibc keep freed memory for reuse, for the rest of the process; elsewhere, nothing.
+
+    By default it hands a training step's buffers back to the system, and the next step pays a
+    page fault for every 4 kB of them.
+    """
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+    if mallopt is not None:
+        mallopt(_M_MMAP_THRESHOLD, 32 * MB)  # the most that it accepts
+        mallopt(_M_TRIM_THRESHOLD, 1024 * MB)
 
 
 def process_peak_mb() -> float | None:

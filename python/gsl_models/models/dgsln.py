@@ -104,14 +104,13 @@ class DGSLN(Model):
         pooling, outputs, graph = self.settings.pooling, [], state.graph
         for depth, conv in enumerate(self.convs):
             state = conv.step(state, regularize)
-            state = state._replace(x=state.x.relu_())
             if depth == 0 or pooling != "hierarchical":
                 graph = state.graph
             if pooling == "hierarchical":
-                state = self.pools[depth].step(state, regularize)
+                state = self.pools[depth].step(state, regularize, relu=True)
                 outputs.append(readout(state.x, state.layout))
-            elif pooling == "global":
-                outputs.append(state.x)
+            else:
+                outputs.append(state.x.relu_())
         if pooling == "global":
             state = self.pools[0].step(state._replace(x=torch.cat(outputs, 1)), regularize)
         if pooling == "hierarchical":

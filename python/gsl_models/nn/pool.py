@@ -40,8 +40,46 @@ def best_nodes(score: Tensor, ratio: int | float, layout: Layout) -> tuple[Tenso
 def _edges_among(nodes: Tensor, layout: Layout) -> Tensor:
     position = nodes.new_full((layout.num_nodes,), -1)
     position[nodes] = torch.arange(len(nodes), device=nodes.device)
-    edges = position[layout.edge_index]
-    return edges[:, (edges[0] | edges[1]) >= 0]
+    source, target = (position.index_select(0, end) for end in layout.edge_index)
+    kept = ((source | target) >= 0).nonzero().squeeze(1)
+    return torch.stack((source.index_select(0, kept), target.index_select(0, kept)))
+
+
+class _Gate(torch.autograd.Function):
+    """`σ(h·w)·h` and `σ(h·w)` for the distinct rows `h = active[nodes]`, given `logits = active·w`.
+
+    `active` holds the values of `x`, or of its ReLU. Autograd's own backward pass would write
+    three gradients the size of `x`, where this one writes one.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        active: Tensor,
+        logits: Tensor,
+        nodes: Tensor,
+        relu: bool,
+    ) -> tuple[Tensor, Tensor]:
+        kept = active.index_select(0, nodes)
+        score = logits.index_select(0, nodes).sigmoid_().to(x.dtype)
+        ctx.size, ctx.relu = x.shape, relu
+        ctx.save_for_backward(kept, score, weight, nodes)
+        return kept * score[:, None], score
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor, grad_score: Tensor) -> tuple[Tensor | None, ...]:
+        kept, score, weight, nodes = ctx.saved_tensors
+        rows = grad * kept
+        grad_logits = (rows.sum(1) + grad_score) * score * (1 - score)
+        torch.mul(grad, score[:, None], out=rows)
+        rows.addcmul_(grad_logits[:, None], weight.to(rows.dtype))
+        if ctx.relu:
+            torch.ops.aten.threshold_backward(rows, kept, 0, grad_input=rows)
+        grad_x = rows.new_zeros(ctx.size).index_add_(0, nodes, rows)
+        return grad_x, (grad_logits @ kept).to(weight.dtype), None, None, None, None
 
 
 class GSLPool(nn.Module):
@@ -89,23 +127,24 @@ class GSLPool(nn.Module):
         out = (state.x, *state.graph.to_edge_index(), state.layout.graph_ids, perm, score)
         return (*out, state.penalty()) if return_regularizer else out
 
-    def step(self, state: State, regularize: bool = True) -> State:
-        """`forward` on a `State`."""
-        state = self._pool(state)[0]
+    def step(self, state: State, regularize: bool = True, relu: bool = False) -> State:
+        """`forward` on a `State`. `relu` pools the ReLU of its features, for less than it costs
+        to apply one first."""
+        state = self._pool(state, relu)[0]
         return state if self.learner is None else self.learner.step(state, regularize)
 
-    def _pool(self, state: State) -> tuple[State, Tensor, Tensor]:
+    def _pool(self, state: State, relu: bool = False) -> tuple[State, Tensor, Tensor]:
         x = to_dense(state.x)
+        if x.dim() != 2 or x.shape[1] != len(self.weight):
+            raise ValueError(f"x must have shape [nodes, {len(self.weight)}], got {list(x.shape)}")
+        active = x.detach().relu() if relu else x.detach()
         # Ranked before the sigmoid, which would round distinct scores to ties.
-        nodes, layout = best_nodes(
-            gk.scores.row_dot(x.detach(), self.weight.detach()), self.ratio, state.layout
-        )
+        logits = gk.scores.row_dot(active, self.weight.detach())
+        nodes, layout = best_nodes(logits, self.ratio, state.layout)
         if self.sampled:  # only the Fast form reads the given edges
             layout.edge_index = _edges_among(nodes, state.layout)
-        x = x.index_select(0, nodes)
-        score = gk.scores.row_dot(x, self.weight).sigmoid().to(x.dtype)
-        reduced = State(x * score[:, None], state.graph.subgraph(nodes), layout, state.regularizer)
-        return reduced, nodes, score
+        x, score = _Gate.apply(x, self.weight, active, logits, nodes, relu)
+        return State(x, state.graph.subgraph(nodes), layout, state.regularizer), nodes, score
 
     def extra_repr(self) -> str:
         return f"{len(self.weight)}, ratio={self.ratio}"

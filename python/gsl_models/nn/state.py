@@ -60,9 +60,11 @@ class Layout:
         """The mean over each graph's nodes, then over graphs. `values` belong to `rows`."""
         if self.batch is None:
             return values.sum() / max(len(values), 1)
-        ids = self.batch if rows is None else self.batch[rows]
-        sizes = self.sizes if rows is None else torch.bincount(ids)
-        return (values / (sizes * sizes.count_nonzero()).index_select(0, ids)).sum()
+        if self.cache.get("mean", (self,))[0] is not rows:
+            ids = self.batch if rows is None else self.batch.index_select(0, rows)
+            sizes = self.sizes if rows is None else torch.bincount(ids)
+            self.cache["mean"] = rows, (sizes * sizes.count_nonzero()).index_select(0, ids)
+        return (values / self.cache["mean"][1]).sum()
 
 
 class State(NamedTuple):
