@@ -36,6 +36,10 @@ def pytest_collection_finish() -> None:
     gc.freeze()  # otherwise each collection walks all that the peers imported
 
 
+def pytest_unconfigure() -> None:
+    gc.unfreeze()
+
+
 @pytest.fixture
 def measure(benchmark: Any) -> Callable[..., None]:
     """Records a function's time and extra resident memory under a table, a case and a name."""

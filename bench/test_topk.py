@@ -44,7 +44,7 @@ class Case(NamedTuple):
         applies = {
             "FAISS": plain and brute and self.dtype != "float64",
             "scikit-learn": metric and brute,
-            "cKDTree": metric and self.score == "l2" and self.d <= 8,
+            "cKDTree": metric and self.score == "l2" and 0 < self.d <= 8,
             "chunked torch": brute,
         }
         return [name for name, does in applies.items() if does]

@@ -123,6 +123,8 @@ void edge_sum(const EdgeSumJob& job, const Runtime& runtime) {
       sum_edges<T, Term::kDistance>};
   const auto sum = by_term[int(job.term)];
   const Edges& edges = job.edges;
+  const int64_t outputs = job.transpose ? edges.cols : edges.rows;
+  prefer_huge_pages(job.out, outputs * job.dim * sizeof(T));
   const double cycles = 5 + job.dim / 4.0;
   if (!edges.row && !job.transpose) {
     const int64_t width = edges.count / edges.rows;
@@ -132,7 +134,6 @@ void edge_sum(const EdgeSumJob& job, const Runtime& runtime) {
   }
   // Edges reach their outputs in no order. Each thread owns a range of outputs and picks its edges
   // out of all those of its heads, which costs less than sorting them.
-  const int64_t outputs = job.transpose ? edges.cols : edges.rows;
   const int64_t per_head = outputs / edges.key_heads,
                 edges_per_head = edges.count / edges.key_heads;
   const int threads = std::min<int64_t>(outputs, threads_for(runtime, edges.count * cycles));

@@ -13,10 +13,24 @@
 #ifdef _OPENMP
 #include <omp.h>
 #endif
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 namespace gsl::cpu::GSL_ISA {
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// For large arrays that are about to be filled: faulting them in 4 KB at a time can cost more
+// than the kernel.
+inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 2 << 20;
+  const uintptr_t begin = (uintptr_t(data) + kPage - 1) & -kPage,
+                  end = (uintptr_t(data) + bytes) & -kPage;
+  if (data && begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
 
 // Uninitialised memory on a cache-line boundary.
 template <class T>
@@ -30,6 +44,7 @@ class Buffer {
     if (size > size_ || !data_) {
       data_.reset(static_cast<T*>(::operator new(size * sizeof(T), std::align_val_t(64))));
       size_ = size;
+      prefer_huge_pages(data(), size * sizeof(T));
     }
     return data();
   }

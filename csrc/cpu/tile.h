@@ -67,9 +67,16 @@ struct Block {
   Vec<Word>* out;  // [groups, kBlock]
 };
 
-template <int Groups, class Step>
-__attribute__((noinline)) void score_tiles(const Block<typename Step::Word> block,
-                                           const Step step) {
+struct KeepSum {
+  template <class V>
+  GSL_INLINE V operator()(V sum, int, int) const {
+    return sum;
+  }
+};
+
+template <int Groups, class Step, class Finish>
+__attribute__((noinline)) void score_tiles(const Block<typename Step::Word> block, const Step step,
+                                           const Finish finish) {
   using Word = typename Step::Word;
   constexpr int Keys = Groups == 1 ? 8 : kRegisters == 16 && Step::kNeedsSpareRegister ? 4 : 6;
   static_assert(kBlock % Keys == 0);
@@ -87,7 +94,10 @@ __attribute__((noinline)) void score_tiles(const Block<typename Step::Word> bloc
           sum[r][g] = begin ? block.out[g * kBlock + j + r] : step.start();
         }
       }
+      // Keys come from far memory, so each tile fetches the rows of a later one as it goes.
+      const Word* ahead = key[0] + Keys * block.dim + std::max<int64_t>(0, 1024 - Keys * block.dim);
       for (int64_t t = begin; t < end; ++t) {
+        __builtin_prefetch(ahead + t * Keys);
         Vec<Word> query[Groups];
         GSL_UNROLL
         for (int g = 0; g < Groups; ++g) query[g] = block.panels[g * block.panel_stride + t];
@@ -98,10 +108,19 @@ __attribute__((noinline)) void score_tiles(const Block<typename Step::Word> bloc
           for (int g = 0; g < Groups; ++g) sum[r][g] = step(sum[r][g], query[g], k, t);
         }
       }
-      GSL_UNROLL
-      for (int r = 0; r < Keys; ++r) {
+      const auto write = [&](auto last_step) __attribute__((always_inline)) {
         GSL_UNROLL
-        for (int g = 0; g < Groups; ++g) block.out[g * kBlock + j + r] = sum[r][g];
+        for (int r = 0; r < Keys; ++r) {
+          const int own = std::min(j + r, block.keys - 1);
+          GSL_UNROLL
+          for (int g = 0; g < Groups; ++g)
+            block.out[g * kBlock + j + r] = last_step(sum[r][g], g, own);
+        }
+      };
+      if (std::is_same_v<Finish, KeepSum> || end == block.dim) {
+        write(finish);
+      } else {
+        write(KeepSum());
       }
     }
     begin = end;
@@ -122,9 +141,18 @@ GSL_INLINE void for_tile_shapes(Block<Word> block, Use use) {
   if (block.groups % 2) use(std::integral_constant<int, 1>(), block);
 }
 
-template <class Step>
-void score_block(const Block<typename Step::Word>& block, const Step& step) {
-  for_tile_shapes(block, [&](auto groups, const auto& part) { score_tiles<groups()>(part, step); });
+// `finish(sum, g, j)` turns each whole sum into what is stored, while it is still in a register.
+template <class Step, class Finish = KeepSum>
+void score_block(const Block<typename Step::Word>& block, const Step& step, Finish finish = {}) {
+  for_tile_shapes(block, [&](auto groups, const auto& part) {
+    if constexpr (std::is_same_v<Finish, KeepSum>) {
+      score_tiles<groups()>(part, step, finish);
+    } else {
+      const int first = (part.out - block.out) / kBlock;
+      score_tiles<groups()>(part, step,
+                            [=](auto sum, int g, int j) { return finish(sum, first + g, j); });
+    }
+  });
 }
 
 }  // namespace gsl::cpu::GSL_ISA

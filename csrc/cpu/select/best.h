@@ -93,17 +93,16 @@ class Best {
   // which everything beats, while a lane has fewer than k.
   Vec<T> bar(int32_t lowest) const { return kth_.index < lowest ? kth_.score : below_kth_; }
 
-  Vec<T> strict_bar() const { return kth_.score; }
-
   // Offers a block of scores to the `live` lanes. `allowed(j)` gives those that may take key j.
-  template <class Allowed = AnyLane>
-  GSL_INLINE void offer(const Vec<T>* scores, int keys, KeyIds ids, uint32_t live,
-                        Allowed allowed = {}) {
+  template <class Score, class Allowed = AnyLane>
+  GSL_INLINE void offer(Score score, int keys, KeyIds ids, uint32_t live, Allowed allowed = {}) {
     Hits hits;
-    hits.find(
-        keys, live, [=](int j) { return scores[j]; },
-        [to_beat = bar(ids.lowest)](int) { return to_beat; }, allowed);
-    if (hits.size) take(scores, ids, hits);
+    hits.find(keys, live, score, [to_beat = bar(ids.lowest)](int) { return to_beat; }, allowed);
+    if (hits.size) take(score, ids, hits);
+  }
+  template <class Allowed = AnyLane>
+  GSL_INLINE void offer(Vec<T>* scores, int keys, KeyIds ids, uint32_t live, Allowed allowed = {}) {
+    offer(Stored{scores}, keys, ids, live, allowed);
   }
 
   GSL_INLINE void push(int lane, T score, int32_t index) {
@@ -135,7 +134,13 @@ class Best {
   Slot<T> operator[](int64_t rank) const { return empty_ ? kth_ : E::unpack(&list_[rank], size_); }
 
  private:
-  __attribute__((noinline)) void take(const Vec<T>* scores, KeyIds ids, Hits& hits) {
+  struct Stored {
+    const Vec<T>* scores;
+    const Vec<T>& operator()(int j) const { return scores[j]; }
+  };
+
+  template <class Score>
+  __attribute__((noinline)) void take(Score score, KeyIds ids, Hits& hits) {
     // Where most lanes hit, as in the first block or on sorted keys, whole vectors are cheaper.
     int sample = 0;
     if (hits.size >= kRun) {
@@ -144,14 +149,13 @@ class Best {
       }
     }
     if (sample <= kRun * std::max(1, size_ <= 32 ? W / 4 : W / 2)) {
-      return hits.drain([&](int j, int lane) { push(lane, scores[j][lane], ids[j]); });
+      return hits.drain([&](int j, int lane) { push(lane, score(j)[lane], ids[j]); });
     }
     const IntVec<T> lane_bit = 1 << lane_numbers<T>();
     for (int64_t done = 0; done < hits.size; done += size_) {
       merge(std::min(size_, hits.size - done), [&](int64_t i) {
         const Int<T> hit = hits.queue[done + i], j = hit >> 16;
-        return Slot<T>{scores[j],
-                       (lane_bit & hit) != 0 ? splat<Int<T>>(ids[j]) : splat<Int<T>>(-1)};
+        return Slot<T>{score(j), (lane_bit & hit) != 0 ? splat<Int<T>>(ids[j]) : splat<Int<T>>(-1)};
       });
     }
   }

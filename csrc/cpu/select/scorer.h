@@ -20,12 +20,20 @@ class Scorer {
   virtual void score(const Vec<T>* panels, int groups, int64_t key, int keys,
                      Vec<T>* out) const = 0;
 
+  // When query is key, a score is a part that is the same both ways, plus the key's bias.
+  virtual void score_both_ways(const Vec<T>* panels, int groups, int64_t key, int keys,
+                               Vec<T>* out) const {
+    score(panels, groups, key, keys, out);
+  }
+  virtual const T* key_bias(int64_t) const { return kNoBias; }
+
   // Leaves the exact top k in `best`, and returns the lanes for which it could not.
   virtual uint32_t settle(const Group<T>&, Best<T>&, Slot<T>* /*scratch for keep*/,
                           Buffer<Vec<T>>&) const {
     return 0;
   }
 
+  static constexpr T kNoBias[kBlock] = {};
   const SelectJob& job;
   const int64_t panel_size;  // in vectors
   const int64_t keep;        // entries that each lane keeps: at least k

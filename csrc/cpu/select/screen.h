@@ -26,17 +26,20 @@ class Screen final : public Scorer<float> {
   static constexpr float kShortest = 1e-15f, kLongest = 1e15f;  // squares stay in range
 
  public:
-  static int64_t kept(int64_t k) { return k + std::max<int64_t>(3, k / 4); }
+  // The margin grows with d, beside the spread of the scores, and so do the keys within it.
+  static int64_t kept(const SelectJob& job) {
+    return job.k + std::max<int64_t>(3, job.k / 4) + (job.k + 4) * job.dim / 2048;
+  }
 
   // Whether it applies, and is likely to pay for rows that each see about `keys` keys.
   static bool suits(const SelectJob& job, double keys) {
     return kFastInt16 && (job.pair == Pair::kDot || job.pair == Pair::kL2) && !job.key_bias &&
            !job.float_mask() && job.dim >= 16 && job.dim <= 16384 &&
-           keys >= 32 * kept(job.k) + 16000 / job.dim && job.reuses_keys(keys);
+           keys >= 24 * kept(job) + 16000 / job.dim && job.reuses_keys(keys);
   }
 
   Screen(const SelectJob& job, const Runtime& runtime)
-      : Scorer(job, ceil_div(job.dim, 2) + 1, kept(job.k)),
+      : Scorer(job, ceil_div(job.dim, 2) + 1, kept(job)),
         words_(panel_size - 1),
         rounding_((job.dim + 16) * 0x1.1p-23f),
         centres_(job.key_heads * job.dim),
@@ -66,20 +69,15 @@ class Screen final : public Scorer<float> {
 
   void score(const Vec<float>* panels, int groups, int64_t key, int keys,
              Vec<float>* out) const override {
-    const float* bias = key_bias(key);
-    multiply(panels, groups, key, keys, out, [bias](Vec<float> sum, Vec<float> query_step, int j) {
-      return Math::fma(sum, query_step, splat(bias[j]));
-    });
+    multiply(panels, groups, key, keys, key_bias(key), out);
   }
 
-  // `score` without the key bias, which leaves it the same for (q, k) and (k, q).
-  void products(const Vec<float>* panels, int groups, int64_t key, int keys,
-                Vec<float>* out) const {
-    multiply(panels, groups, key, keys, out,
-             [](Vec<float> sum, Vec<float> query_step, int) { return sum * query_step; });
+  void score_both_ways(const Vec<float>* panels, int groups, int64_t key, int keys,
+                       Vec<float>* out) const override {
+    multiply(panels, groups, key, keys, kNoBias, out);
   }
 
-  const float* key_bias(int64_t key) const { return &keys_.bias[key]; }
+  const float* key_bias(int64_t key) const override { return &keys_.bias[key]; }
 
   uint32_t settle(const Group<float>& group, Best<float>& best, Slot<float>* slots,
                   Buffer<Vec<float>>& scratch) const override {
@@ -128,22 +126,20 @@ class Screen final : public Scorer<float> {
     float centre_squared, longest_key;
   };
 
-  template <class Finish>
-  GSL_INLINE void multiply(const Vec<float>* panels, int groups, int64_t key, int keys,
-                           Vec<float>* out, Finish finish) const {
+  void multiply(const Vec<float>* panels, int groups, int64_t key, int keys, const float* bias,
+                Vec<float>* out) const {
     const auto* words = reinterpret_cast<const Vec<int32_t>*>(panels);
     auto* sums = reinterpret_cast<Vec<int32_t>*>(out);
+    Vec<float> steps[kTileGroups];
+    for (int g = 0; g < groups; ++g) steps[g] = panels[g * panel_size + words_];
+    const auto finish = [query_step = &steps[0], key_step = &keys_.step[key], bias](
+                            Vec<int32_t> sum, int g, int j) {
+      const Vec<float> product = __builtin_convertvector(sum, Vec<float>) * key_step[j];
+      return Vec<int32_t>(Math::fma(product, query_step[g], splat(bias[j])));
+    };
     const Step step{int32_t(32800 * std::sqrt(float(job.dim)))};
-    score_block({words, panel_size, groups, &keys_.words[key * words_], keys, words_, sums}, step);
-    const float* key_step = &keys_.step[key];
-    for (int g = 0; g < groups; ++g) {
-      const Vec<float> query_step = panels[g * panel_size + words_];
-#pragma GCC unroll 4
-      for (int j = 0; j < keys; ++j) {
-        const Vec<float> sum = __builtin_convertvector(sums[g * kBlock + j], Vec<float>);
-        out[g * kBlock + j] = finish(sum * key_step[j], query_step, j);
-      }
-    }
+    score_block({words, panel_size, groups, &keys_.words[key * words_], keys, words_, sums}, step,
+                finish);
   }
 
   // The mean of a sample of each head's keys.

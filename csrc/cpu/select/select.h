@@ -36,28 +36,40 @@ class Selector {
     }
     if constexpr (std::is_same_v<T, float>) {
       if (Screen::suits(job_, mean_keys_)) {
-        if (const Screen screen(job_, runtime_); screen.usable()) {
-          if (Triangle::suits(job_, runtime_.threads)) {
-            Triangle triangle(screen, runtime_);
-            for (int64_t head = 0; head < job_.heads; ++head) triangle.run(head, unsettled_);
-          } else {
-            sweep(screen, all);
-          }
+        if (const Screen screen(job_, runtime_); screen.usable() && passes_probe(screen)) {
+          sweep_all(screen, all);
           return sweep_unsettled();
         }
       }
     }
-    sweep(exact_, all);
+    sweep_all(exact_, all);
   }
 
  private:
+  // Near-duplicates defeat a screen, so it is tried first on a few rows from all over.
+  bool passes_probe(const Scorer<T>& screen) {
+    constexpr int64_t kRows = 16;
+    if (job_.heads * job_.queries < 64 * kRows || job_.queries < kRows) return true;
+    int64_t rows[kRows], failed = 0;
+    for (int64_t i = 0; i < kRows; ++i) rows[i] = (2 * i + 1) * job_.queries / (2 * kRows);
+    sweep(screen, {{job_.heads / 2, 0, kRows, rows}});
+    for (auto& own : unsettled_) failed += std::exchange(own, {}).size();
+    return failed <= kRows / 4;
+  }
+
+  void sweep_all(const Scorer<T>& scorer, const std::vector<Queries>& all) {
+    if (!Triangle<T>::suits(job_, runtime_.threads)) return sweep(scorer, all);
+    Triangle<T> triangle(scorer, runtime_);
+    for (int64_t head = 0; head < job_.heads; ++head) triangle.run(head, unsettled_);
+  }
+
   // Cuts the work into tasks: large enough to reuse each block of keys from cache, small enough
   // for their panels to stay there, and for each thread to get several.
   std::vector<Queries> tasks_for(const Scorer<T>& scorer, const std::vector<Queries>& work) const {
     int64_t total = 0;
     for (const Queries& queries : work) total += queries.size();
     constexpr int64_t tile = kTileGroups * W;
-    const int64_t cached = (256 << 10) / (scorer.panel_size * sizeof(T) + 32 * scorer.keep);
+    const int64_t cached = (400 << 10) / (scorer.panel_size * sizeof(T) + 32 * scorer.keep);
     const int64_t shared = threads_ == 1 ? total : total / (8 * threads_);
     const int64_t step = std::max(tile, std::min({cached, shared, int64_t{256}}) / tile * tile);
     std::vector<Queries> tasks;
@@ -72,7 +84,7 @@ class Selector {
     const std::vector<Queries> tasks = tasks_for(scorer, work);
     std::vector<Sweep<T>> sweeps(threads_);
     if (threads_ > 1 && int64_t(tasks.size()) < 2 * threads_ &&
-        mean_keys_ >= 256.0 * threads_ * scorer.keep) {
+        mean_keys_ >= 64.0 * threads_ * scorer.keep) {
       for (const Queries& queries : tasks) {  // too few queries to share out: share the keys
         parallel_for(runtime_, threads_, threads_, [&](int64_t part, int) {
           sweeps[part].load(scorer, queries);
@@ -83,15 +95,10 @@ class Selector {
       }
       return;
     }
-    // Near-duplicates defeat a screen. Once it has failed on too many rows, it is dropped.
-    std::atomic<int64_t> balance{0};
     parallel_for(runtime_, threads_, tasks.size(), [&](int64_t task, int thread) {
-      const int64_t before = unsettled_[thread].size();
-      sweeps[thread].load(balance < 0 ? exact_ : scorer, tasks[task]);
+      sweeps[thread].load(scorer, tasks[task]);
       sweeps[thread].run();
       sweeps[thread].finish(&unsettled_[thread]);
-      if (balance >= 0)
-        balance += tasks[task].size() - 3 * (int64_t(unsettled_[thread].size()) - before);
     });
   }
 
@@ -119,6 +126,9 @@ class Selector {
 
 template <class T>
 void select(const SelectJob& job, const Runtime& runtime) {
+  const int64_t entries = job.heads * job.queries * job.k;
+  prefer_huge_pages(job.indices, entries * sizeof(int64_t));
+  for (void* out : {job.values, job.weights}) prefer_huge_pages(out, entries * sizeof(T));
   if (job.pair == Pair::kNone && !job.mask) return select_linear<T>(job, runtime);
   Selector<T>(job, runtime).run();
 }

@@ -92,15 +92,20 @@ class Sweep {
   void run_blocks(int from, int to, int64_t begin, int64_t end, int part, int parts) {
     const SelectJob& job = scorer_->job;
     const int64_t head_start = job.key_head(groups_[from].head) * job.keys;
-    const int64_t blocks = ceil_div(end - begin, kBlock), stride = scattering_stride(blocks);
+    // Many keys are visited a run of blocks at a time, which memory serves faster.
+    const int64_t run = kBlock * std::clamp<int64_t>((end - begin) / (64 * kBlock), 1, 16);
+    const int64_t runs = ceil_div(end - begin, run), stride = scattering_stride(runs);
     Vec<T> scores[kTileGroups * kBlock];
-    for (int64_t visit = part; visit < blocks; visit += parts) {
-      const int64_t first = begin + visit * stride % blocks * kBlock;
-      const int keys = std::min<int64_t>(kBlock, end - first);
-      for (int g = from; g < to; g += kTileGroups) {
-        const int count = std::min(kTileGroups, to - g);
-        scorer_->score(panel(g), count, head_start + first, keys, scores);
-        for (int i = 0; i < count; ++i) offer(g + i, scores + i * kBlock, head_start, first, keys);
+    for (int64_t visit = part; visit < runs; visit += parts) {
+      const int64_t start = begin + visit * stride % runs * run;
+      for (int64_t first = start; first < std::min(end, start + run); first += kBlock) {
+        const int keys = std::min<int64_t>(kBlock, end - first);
+        for (int g = from; g < to; g += kTileGroups) {
+          const int count = std::min(kTileGroups, to - g);
+          scorer_->score(panel(g), count, head_start + first, keys, scores);
+          for (int i = 0; i < count; ++i)
+            offer(g + i, scores + i * kBlock, head_start, first, keys);
+        }
       }
     }
   }

@@ -1,27 +1,27 @@
-// The screen when query is key: each product is computed once and offered to both of its rows.
+// Select when query is key: each product is computed once and offered to both of its rows.
 //
 // Rows are cut into bands, each with its own running lists. Bands meet in the rounds of a
 // tournament, so that no two threads hold one band at a time.
 #pragma once
 
-#include "cpu/select/screen.h"
 #include "cpu/select/sweep.h"
 
 namespace gsl::cpu::GSL_ISA {
 
+template <class T>
 class Triangle {
-  static constexpr int W = kLanes<float>;
+  static constexpr int W = kLanes<T>;
   static constexpr int kBand = 2 * kBlock;
 
  public:
   static bool suits(const SelectJob& job, int threads) {
-    return job.is_self() && !job.spans && !job.mask && job.k <= 48 &&
+    return job.is_self() && !job.spans && !job.mask && !job.key_bias && job.k <= 48 &&
            job.keys >= int64_t{kBand} * std::max(6, 4 * threads) &&
            job.keys * job.dim >= 4096 * job.k;
   }
 
-  Triangle(const Screen& screen, const Runtime& runtime)
-      : screen_(screen), job_(screen.job), runtime_(runtime), bands_(ceil_div(job_.keys, kBand)) {}
+  Triangle(const Scorer<T>& scorer, const Runtime& runtime)
+      : scorer_(scorer), job_(scorer.job), runtime_(runtime), bands_(ceil_div(job_.keys, kBand)) {}
 
   // Runs one head. `unsettled` has a list for each thread.
   void run(int64_t head, std::vector<std::vector<int64_t>>& unsettled) {
@@ -30,7 +30,7 @@ class Triangle {
       parallel_for(runtime_, runtime_.threads, tasks, body);
     };
     each(count, [&](int64_t band, int) {
-      bands_[band].load(screen_, Queries{head, 0, job_.queries}.part(band * kBand, kBand));
+      bands_[band].load(scorer_, Queries{head, 0, job_.queries}.part(band * kBand, kBand));
       bands_[band].run_on(band * kBand, std::min(job_.keys, (band + 1) * kBand));
     });
     // In round r, the bands whose numbers add up to r meet. One sits out.
@@ -48,22 +48,21 @@ class Triangle {
  private:
   // Band `a`, which is full, is in the lanes.
   void meet(int64_t head, int64_t a, int64_t b) {
-    Sweep<float>&own = bands_[a], &other = bands_[b];
+    Sweep<T>&own = bands_[a], &other = bands_[b];
     const int64_t start = head * job_.keys, end = std::min(job_.keys, (b + 1) * kBand);
-    Vec<float> products[kTileGroups * kBlock], scores[kBlock];
+    Vec<T> products[kTileGroups * kBlock];
     for (int64_t first = b * kBand; first < end; first += kBlock) {
       const int keys = std::min<int64_t>(kBlock, end - first), base = (first - b * kBand) / W;
       for (int g = 0; g < own.size(); ++g) {
         if (g % kTileGroups == 0)
-          screen_.products(own.panel(g), kTileGroups, start + first, keys, products);
-        const Vec<float>* product = products + g % kTileGroups * kBlock;
+          scorer_.score_both_ways(own.panel(g), kTileGroups, start + first, keys, products);
+        const Vec<T>* product = products + g % kTileGroups * kBlock;
         const int32_t row = a * kBand + g * W;
 
-        // Among bounds a tie may go either way, so a strict bar serves.
-        float bars[kBlock];
-        for (int j = 0; j < keys; j += W) store(bars + j, other.best(base + j / W).strict_bar());
-        const float* bias = screen_.key_bias(start + first);
-        const Vec<float> own_bias = load(screen_.key_bias(start + row));
+        T bars[kBlock];
+        for (int j = 0; j < keys; j += W) store(bars + j, other.best(base + j / W).bar(row));
+        const T* bias = scorer_.key_bias(start + first);
+        const Vec<T> own_bias = load(scorer_.key_bias(start + row));
         Hits hits;
         hits.find(
             keys, own.group(g).live(), [&](int j) { return product[j] + own_bias; },
@@ -71,16 +70,16 @@ class Triangle {
         hits.drain([&](int j, int lane) {
           other.best(base + j / W).push(j % W, product[j][lane] + own_bias[lane], row + lane);
         });
-        for (int j = 0; j < keys; ++j) scores[j] = product[j] + bias[j];
-        own.best(g).offer(scores, keys, {int32_t(first)}, own.group(g).live());
+        own.best(g).offer([=](int j) { return product[j] + bias[j]; }, keys, {int32_t(first)},
+                          own.group(g).live());
       }
     }
   }
 
-  const Screen& screen_;
+  const Scorer<T>& scorer_;
   const SelectJob& job_;
   const Runtime& runtime_;
-  std::vector<Sweep<float>> bands_;
+  std::vector<Sweep<T>> bands_;
 };
 
 }  // namespace gsl::cpu::GSL_ISA
