@@ -1,13 +1,16 @@
 """Graph structure learning models on `gsl_kernels`, and a harness that trains them."""
 
+from . import plots
 from .models import DGSLN, GCN
 from .nn import GraphLearner, GSLConv, GSLPool, Regularizer, WithLearnedGraph
 from .settings import Settings
-from .training import Result, fit, load
+from .tables import fit_table
+from .training import Checkpoint, Result, fit, load
 
 __all__ = [
     "DGSLN",
     "GCN",
+    "Checkpoint",
     "GSLConv",
     "GSLPool",
     "GraphLearner",
@@ -16,5 +19,7 @@ __all__ = [
     "Settings",
     "WithLearnedGraph",
     "fit",
+    "fit_table",
     "load",
+    "plots",
 ]

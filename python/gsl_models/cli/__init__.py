@@ -10,6 +10,9 @@ import gsl_kernels as gk
 
 COMMANDS = [
     "demo",
+    "fit",
+    "predict",
+    "plot",
     "train",
     "info",
 ]

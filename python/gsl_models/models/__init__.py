@@ -6,6 +6,7 @@ from .gcn import GCN
 from .hgpsl import HGPSL
 from .registry import MODELS, ModelSpec, find_model, register
 from .sagpool import SAGPool
+from .topk import TopKModel
 
 __all__ = [
     "DGSLN",
@@ -18,6 +19,7 @@ __all__ = [
     "Output",
     "SAGPool",
     "Shape",
+    "TopKModel",
     "find_model",
     "register",
 ]

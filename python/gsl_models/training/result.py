@@ -1,10 +1,9 @@
 """A trained model with its scores, and the file that holds one."""
 
 import os
-import pickle
-from collections import OrderedDict
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,13 +14,14 @@ import gsl_kernels as gk
 
 from .. import features
 from ..data import GraphSet, Split
-from ..files import atomic_write
 from ..models import Model, Output, Shape, find_model
 from ..settings import Settings
+from .storage import read_file, write_file
 from .tasks import checked_data
 
 FORMAT = "gsl-models"
 VERSION = 1
+MODEL_FILE = "model.pt"
 
 
 def find_device(device: str | torch.device | None) -> torch.device:
@@ -93,8 +93,6 @@ class Result:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a file for `load`. It replaces an earlier one only once it is complete."""
         content = {
-            "format": FORMAT,
-            "version": VERSION,
             "name": self.name,
             "settings": asdict(self.settings),
             "shape": asdict(self.model.shape),
@@ -106,9 +104,7 @@ class Result:
             "predictions": None if isinstance(self.data, Data) else self.predict(),
             "extras": self.extras,
         }
-        _check_plain(content)
-        with atomic_write(path) as file:
-            torch.save(content, file)
+        write_file(path, FORMAT, VERSION, content)
 
     @staticmethod
     def _whole(data: Data | GraphSet) -> Data:
@@ -131,15 +127,6 @@ def _as_graphs(data: Any) -> Any:
     return data.to_data_list() if hasattr(data, "to_data_list") else [data]
 
 
-def _check_plain(value: Any) -> None:
-    """Refuses what `load` could not open."""
-    if type(value) in (dict, OrderedDict, list, tuple):
-        for item in value.items() if isinstance(value, dict) else value:
-            _check_plain(item)
-    elif type(value) not in (type(None), bool, int, float, str, Tensor, torch.nn.Parameter):
-        raise TypeError(f"only tensors and plain values can be saved, got {type(value).__name__}")
-
-
 def _pack(data: Data) -> dict[str, Any]:
     """Labels and the model's inputs; a bag of words as its non-zeros."""
     names = ("x", "edge_index", "edge_weight", "batch", "y")
@@ -150,24 +137,16 @@ def _pack(data: Data) -> dict[str, Any]:
 
 
 def load(path: str | os.PathLike[str], device: str | torch.device | None = "cpu") -> Result:
-    """Opens a file that `Result.save` wrote. No code in the file can run."""
-    with open(path, "rb") as file:
-        try:
-            content = torch.load(file, map_location="cpu", weights_only=True)
-        except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError) as error:
-            raise ValueError(f"{path} is not a saved model, or is damaged") from error
-    if not isinstance(content, dict) or content.get("format") != FORMAT:
-        raise ValueError(f"{path} is not a saved model")
-    if content["version"] > VERSION:
-        raise ValueError(
-            f"{path} has format version {content['version']}, and this release reads up to "
-            f"{VERSION}: upgrade gsl-kernels"
-        )
+    """Opens a file that `Result.save` wrote, or the folder of `gslk fit`. No code in it can run."""
+    from ..tables import TableResult  # which builds on this module
+
+    path = Path(path, MODEL_FILE) if os.path.isdir(path) else path
+    content = read_file(path, FORMAT, VERSION, "saved model")
     spec = find_model(content["name"])
     with torch.random.fork_rng([]):
         model = spec.build(Shape(**content["shape"]), spec.settings.from_dict(content["settings"]))
     model.load_state_dict(content["weights"])
-    return Result(
+    return (TableResult if "table" in content["extras"] else Result)(
         spec.name,
         model.to(find_device(device)).eval(),
         content["scores"][0],

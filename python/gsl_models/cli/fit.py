@@ -1,0 +1,102 @@
+"""Learn a graph and predict the labels of your own table."""
+
+import argparse
+from inspect import signature
+from math import isnan, sqrt
+from pathlib import Path
+
+from ..data.splits import is_labelled
+from ..models import MODELS
+from ..tables import TableResult, fit_table, write_outputs
+from ..tables.defaults import DEFAULT_MODEL
+from ..tables.fitting import CHECKPOINTS
+from ..tables.outputs import check_folder
+from ..training.checkpoint import OtherRunError
+from .options import add_training_options, chosen_settings
+
+_PASSED_ON = (
+    *("id", "edges", "model", "ignore", "categorical", "unlabelled", "decimal", "encoding"),
+    *("refit", "seed", "device"),
+)
+
+
+def add_reading_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("table", metavar="TABLE", help="a CSV, TSV or .npz file")
+    add("--edges", metavar="FILE", help="undirected edges between ids: source,target[,weight]")
+    add("--decimal", choices=(".", ","), metavar="MARK", help=". or , if the table is ambiguous")
+    add("--encoding", metavar="NAME", help="of the text files (default: UTF-8)")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    models = ", ".join(sorted(name for name, spec in MODELS.items() if "node" in spec.levels))
+    add("--label", required=True, metavar="COLUMN", help="what to predict; blank where unknown")
+    add("--out", required=True, type=Path, metavar="DIR", help="the folder for the results")
+    add("--id", metavar="COLUMN", help="names the rows (default: a column called id)")
+    add_reading_options(parser)
+    add("--model", default=DEFAULT_MODEL, metavar="NAME", help=f"{models} (default: %(default)s)")
+    for name, effect in (("ignore", "leave out"), ("categorical", "read as categories")):
+        help = f"a column to {effect}; may be repeated"
+        add(f"--{name}", action="append", default=[], metavar="COLUMN", help=help)
+    add("--unlabelled", metavar="TEXT", help="a label that also means no label, such as NA")
+    add("--overwrite", action="store_true", help="replace an earlier result in DIR")
+    add("--no-refit", dest="refit", action="store_false", help="skip the run on all labels")
+    add("--no-plots", dest="plots", action="store_false", help="draw no pictures")
+    add("--seed", type=int, default=0, help="decides the split and the weights")
+    add_training_options(parser)
+
+
+def _report(result: TableResult) -> None:
+    classes, shape = result.classes, result.model.shape
+    labelled, rows = (
+        int(is_labelled(result.data.y).sum()),
+        result.extras["table"]["validation_rows"],
+    )
+    task = f"{len(classes):,} classes" if classes else "regression"
+    print(f"{len(result.ids):,} rows, {shape.features:,} features, {labelled:,} labels, {task}")
+    if isnan(result.val_score):
+        print("No validation score: there are too few labels to hold any out")
+        return
+    ours, plain = result.val_score, result.baseline_score
+    measure, form = ("accuracy", "6.1%") if classes else ("R2", "6.3f")
+    print(f"Validation {measure} on {rows:,} held-out labels")
+    print(f"  {ours:{form}}  {result.name}")
+    print(f"  {plain:{form}}  baseline: {'logistic' if classes else 'ridge'} regression, no graph")
+    if classes and (lead := round(abs(ours - plain) * rows)):
+        # Two standard errors of the difference, as if the two models erred independently.
+        mean = (ours + plain) / 2
+        doubt = ", which could be chance" * (lead <= 2 * sqrt(2 * rows * mean * (1 - mean)))
+        winner = result.name if ours > plain else "The baseline"
+        print(f"{winner} is ahead by {lead:,} of {rows:,}{doubt}")
+
+
+def run(args: argparse.Namespace) -> None:
+    folder, settings = args.out, chosen_settings(args)
+    for key in settings.keys() & signature(fit_table).parameters.keys():
+        raise ValueError(f"{key} is not a setting; see the other options")
+    check_folder(folder, args.overwrite, (args.table, args.edges))
+    options = {name: getattr(args, name) for name in _PASSED_ON}
+    options |= {"checkpoints": folder, "progress": not args.quiet, **settings}
+
+    def forget() -> None:
+        for name in CHECKPOINTS:
+            (folder / name).unlink(missing_ok=True)
+
+    try:
+        try:
+            result = fit_table(args.table, args.label, **options)
+        except OtherRunError as error:
+            if not args.overwrite:
+                raise ValueError(
+                    f"{error}. Repeat that run's command to resume it, or pass --overwrite"
+                ) from None
+            forget()
+            result = fit_table(args.table, args.label, **options)
+    except FloatingPointError:
+        forget()  # resuming would only diverge again
+        raise
+    _report(result)
+    written = write_outputs(result, folder, args.overwrite, args.plots)
+    forget()
+    print(f"Wrote {', '.join(written)} in {folder}")

@@ -1,0 +1,33 @@
+"""Draw a picture of a saved model."""
+
+import argparse
+from pathlib import Path
+
+from .. import plots
+from ..training import load
+from .predict import check_output
+
+KINDS = ("graphs", "neighbours", "embedding", "training", "convergence")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="DIR", help="the folder of `gslk fit`, or a saved model")
+    add("kind", choices=KINDS, help="convergence is for IDGL")
+    add("--node", metavar="ID", help="the row whose neighbours to draw")
+    add("--out", type=Path, metavar="FILE", help=".png, .pdf or .svg (default: KIND.png in DIR)")
+    add("--overwrite", action="store_true", help="replace FILE if it exists")
+
+
+def run(args: argparse.Namespace) -> None:
+    if (args.kind == "neighbours") != (args.node is not None):
+        raise ValueError("neighbours needs --node ID, and the other pictures take none")
+    model = Path(args.model)
+    path = args.out or (model if model.is_dir() else model.parent) / f"{args.kind}.png"
+    check_output(path, args.overwrite, args.model)
+    nodes = [] if args.node is None else [args.node]
+    try:
+        plots.save(getattr(plots, args.kind)(load(model), *nodes), path)
+    except plots.NoMatplotlibError as error:
+        raise OSError(str(error)) from error
+    print(f"Wrote {path}")

@@ -1,0 +1,126 @@
+"""The default model for tables: a small network whose outputs spread over a learned top-k graph."""
+
+from dataclasses import dataclass
+from math import inf
+
+import torch
+from torch import Tensor, nn
+from torch_geometric.data import Data
+
+import gsl_kernels as gk
+
+from ..features import dropout, to_dense
+from ..nn import State
+from ..nn.gates import Fusion
+from ..settings import Settings, bounded
+from .base import Model, Output, Shape
+from .registry import ModelSpec, register
+
+
+@dataclass(frozen=True)
+class TopKSettings(Settings):
+    k: int = bounded(10, 1)
+    scale: float = bounded(3.0)
+    """A factor on the scores, which are squared distances over their mean in the row."""
+    reselect: int = bounded(10, 1)
+    """Epochs between searches for neighbours. In between, the same ones are scored again."""
+    steps: int = bounded(6)
+    teleport: float = bounded(0.3, 0, 1)
+    """The share of a node's own output in each step of spreading."""
+    gate: float = bounded(0.1)
+    """The starting weight of the learned graph beside given edges, whose weight starts at 1."""
+    input_dropout: float = bounded(0.1, 0, 1)
+    node_dropout: float = bounded(0.2, 0, 1)
+    """The chance that a node's own output is hidden, so that its neighbours must predict it."""
+    consistency: float = bounded(1.0)
+    """The weight of the term that draws the network towards the spread classes, on all nodes."""
+    warmup: int = bounded(40)
+    """Epochs over which that weight rises from 0."""
+
+
+def _row_normalized(graph: gk.Graph) -> gk.Graph:
+    degree = graph.degree()
+    return graph.scale(1 / degree.where(degree > 0, 1))
+
+
+class TopKModel(Model):
+    """Personalised PageRank of a two-layer network's outputs, as in APPNP, on the graph of each
+    node's `k` nearest under a learned weight for each feature.
+
+    If the data has `num_keys`, only that many first nodes can be neighbours. Later nodes then
+    change no other node's output.
+    """
+
+    settings: TopKSettings
+    search_metric: Tensor
+    """`metric` as it was at the last search. It is saved, so the weights decide the graph."""
+
+    def __init__(self, shape: Shape, settings: TopKSettings) -> None:
+        super().__init__(shape, settings)
+        self.encode = nn.Linear(shape.features, settings.hidden)
+        self.decode = nn.Linear(settings.hidden, shape.outputs)
+        self.metric = nn.Parameter(torch.zeros(shape.features))  # logarithms of the weights
+        self.register_buffer("search_metric", torch.zeros(shape.features))
+        self.fusion = Fusion("scalar", shape.features, settings.gate) if shape.has_edges else None
+        self.warmup_epochs, self.ramp = settings.warmup, 1.0
+
+    def prepare(self, data: Data) -> State:
+        state = super().prepare(data)
+        state.layout.cache["keys"] = getattr(data, "num_keys", state.layout.num_nodes)
+        return state._replace(x=to_dense(state.x), graph=_row_normalized(state.graph))
+
+    def set_epoch(self, epoch: int) -> None:
+        self.ramp = min((epoch + 1) / (self.warmup_epochs + 1), 1.0)
+        if epoch % self.settings.reselect == 0:
+            self.search_metric.copy_(self.metric.detach())
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        network = [*self.encode.parameters(), *self.decode.parameters()]
+        gates = [] if self.fusion is None else list(self.fusion.parameters())
+        groups = [
+            {"params": network, "weight_decay": self.settings.weight_decay},
+            {"params": [self.metric, *gates], "weight_decay": self.settings.weight_decay / 5},
+        ]
+        return torch.optim.Adam(groups, self.settings.lr)
+
+    def _neighbours(self, state: State, keys: int) -> Tensor:
+        cache = state.layout.cache
+        if "metric" not in cache or not torch.equal(cache["metric"], self.search_metric):
+            x, batch = state.x * self.search_metric.exp(), state.layout.batch
+            top = gk.topk(x, x[:keys], self.settings.k, "l2", batch=batch, exclude_self=True)
+            cache.update(metric=self.search_metric.clone(), neighbours=top.indices)
+        return cache["neighbours"]
+
+    def _graph(self, state: State) -> gk.Graph:
+        n, keys = state.layout.num_nodes, state.layout.cache.get("keys", state.layout.num_nodes)
+        x, indices = state.x * self.metric.exp(), self._neighbours(state, keys)
+        padding = indices < 0
+        scores = gk.edge_scores(x, x, indices, "l2").masked_fill(padding, 0)
+        width = 1e-6 - scores.sum(1, keepdim=True) / (~padding).sum(1, keepdim=True).clamp_min(1)
+        scores = (scores * (self.settings.scale / width)).masked_fill(padding, -inf)
+        chosen = gk.TopK(scores, indices, None, (n, n)).softmax()
+        mutual = chosen if keys == n else chosen.scale((torch.arange(n) < keys).to(x))
+        graph = chosen + mutual.T
+        if self.fusion is not None:
+            graph = self.fusion(graph, state.graph, x)
+        return _row_normalized(graph)
+
+    def run(self, state: State) -> Output:
+        settings, graph = self.settings, self._graph(state)
+        hidden = self.encode(dropout(state.x, settings.input_dropout, self.training)).relu_()
+        own = self.decode(dropout(hidden, settings.dropout, self.training))
+        start = own
+        if self.training and not self.shape.regression:  # it would shrink a regressed value
+            start = own * dropout(own.new_ones(len(own), 1), settings.node_dropout)
+        logits = start
+        for _ in range(settings.steps):
+            logits = torch.lerp(graph @ logits, start, settings.teleport)
+        if not self.training or self.shape.regression or not settings.consistency:
+            return Output(logits, 0.0, graph, hidden)
+        gap = own.softmax(1) - (2 * logits.detach()).softmax(1)  # a sharpened target
+        penalty = settings.consistency * self.ramp * gap.square().sum(1).mean()
+        return Output(logits, penalty, graph, hidden)
+
+
+_NODE = {"hidden": 64, "dropout": 0.3, "lr": 0.02, "weight_decay": 5e-3, "epochs": 100}
+register(ModelSpec("topk", TopKSettings, TopKModel, {"node": _NODE}, levels=("node",)))
