@@ -21,6 +21,7 @@ from gsl_models.memory import peak_extra_mb
 
 def step(ranks: int, rows: int, args: argparse.Namespace, seconds: list[float]) -> None:
     query, key, value = (torch.randn(rows, args.dim, requires_grad=True) for _ in range(3))
+    key = query if args.same else key
     attention = gk.topk_attention if ranks == 1 else gk.distributed.topk_attention
     dist.barrier()
     start = perf_counter()
@@ -50,6 +51,7 @@ def main() -> None:
     parser.add_argument("--dim", type=int, default=64)
     parser.add_argument("--k", type=int, default=16)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--same", action="store_true", help="the keys are the queries")
     parser.add_argument("--repeats", type=int, default=1)
     args = parser.parse_args()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

@@ -66,7 +66,7 @@ def attention() -> Iterator[Case]:
 
 
 def hf() -> Iterator[Case]:
-    from transformers import AutoModel, LlamaConfig
+    from transformers import AutoModel, DynamicCache, LlamaConfig
 
     from gsl_kernels.integrations.transformers import register
 
@@ -89,7 +89,8 @@ def hf() -> Iterator[Case]:
         yield case(f"Llama 2 x {n}, prefill, padded", infer, pair, tokens, mask)
         yield case(f"Llama 2 x {n}, training, padded", train, pair, tokens, mask)
         with torch.no_grad():
-            cache = pair[1](tokens).past_key_values
+            cache = DynamicCache(config=config)
+            pair[1](tokens, None, None, cache)
         step = partial(decode, tokens=tokens[:, :1], cache=cache)
         yield f"Llama 2 x {n}, one step of decoding", *(partial(step, model) for model in pair)
 
@@ -100,7 +101,7 @@ def decode(model: nn.Module, tokens: Tensor, cache: Any) -> None:
 
 
 def pyg() -> Iterator[Case]:
-    """pyg-lib is not on PyPI, so its place goes to the faster of two usual substitutes."""
+    """pyg-lib is not on PyPI, so its place goes to a k-d tree, or to `cdist` for large d."""
     from scipy.spatial import cKDTree
     from torch_geometric.nn import MLP, EdgeConv
 

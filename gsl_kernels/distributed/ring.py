@@ -51,16 +51,15 @@ class Ring:
         What `visit` returns has a row for each of the block's, and goes to the block's owner.
         Returns its sum over the ranks for this rank's rows, added in a fixed order.
         """
-        ranks, totals = len(self.sizes), []
+        ranks = len(self.sizes)
+        totals: list[Tensor] = []
         for piece in range(PIECES):
             own = self._rows(self.rank, piece)
             held = [x[..., own.start : own.stop, :] for x in shard]
             for step in range(ranks):
                 owner = (self.rank - step) % ranks
-                arriving, transfers = [], []
-                if step < ranks - 1:
-                    rows = self._rows((owner - 1) % ranks, piece)
-                    arriving, transfers = self._shift(held, len(rows), 1)
+                rows = self._rows((owner - 1) % ranks, piece)
+                arriving, transfers = self._shift(held if step < ranks - 1 else [], len(rows), 1)
                 if step:
                     start = self.starts[owner] + self._rows(owner, piece).start
                     self._return(visit(start, held), totals, own, step)

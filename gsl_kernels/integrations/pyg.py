@@ -48,13 +48,15 @@ class DynamicEdgeConv(EdgeConv):
     def forward(self, x: Tensor | PairTensor, batch: OptTensor | PairOptTensor = None) -> Tensor:
         """A pair gives the sources and then the targets of a bipartite graph."""
         x = (x, x) if isinstance(x, Tensor) else x
-        batches = batch if isinstance(batch, (tuple, list)) else (batch, batch)
+        batch_x, batch_y = batch if isinstance(batch, (tuple, list)) else (batch, batch)
         if x[0].dim() != 2:
             raise ValueError(f"x must have shape [points, features], got {list(x[0].shape)}")
-        edges = nearest(*x, self.k, *batches, False, self.backend, query_first=False)
+        edges = nearest(
+            x[0], x[1], self.k, batch_x, batch_y, False, self.backend, query_first=False
+        )
         full = edges.shape[1] == x[1].shape[0] * self.k
         if type(self) is DynamicEdgeConv and not (self.explain or has_hooks(self)):
-            messages = edge_messages(self.nn, *x, edges, self.backend)
+            messages = edge_messages(self.nn, x[0], x[1], edges, self.backend)
             if messages is not None:
                 return self.aggregate(messages, edges[1], None, x[1].shape[0], full)
         # propagate_type: (x: PairTensor, full: bool)

@@ -1,5 +1,6 @@
 """Top-k attention for Hugging Face transformers, which is an optional dependency."""
 
+import warnings
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -79,18 +80,12 @@ def _mask(
         q_offset = q_offset.clone()  # a static cache counts on in place
     common = {"kv_length": kv_length, "kv_offset": kv_offset, "mask_function": mask_function}
     common |= {"batch_size": batch_size, "device": device, "use_vmap": options.get("use_vmap")}
-    eager = partial(
-        masking_utils.eager_mask,
-        q_length=q_length,
-        q_offset=q_offset,
-        attention_mask=attention_mask,
-        dtype=dtype,
-        **common,
-    )
+    whole: dict[str, Any] = {"q_length": q_length, "q_offset": q_offset, "dtype": dtype, **common}
+    eager = partial(masking_utils.eager_mask, attention_mask=attention_mask, **whole)
     if q_length == 1:  # a step of decoding: the mask is one row
         return eager()
 
-    def pattern(rows: slice) -> Tensor:
+    def pattern(rows: slice) -> Any:
         lengths = {"q_length": rows.stop - rows.start, "q_offset": q_offset + rows.start}
         return masking_utils.sdpa_mask(allow_is_causal_skip=False, **lengths, **common)
 
@@ -108,7 +103,16 @@ def _mask(
         ranges, masks = unpadded if ranges is None else ranges.within(unpadded), masks + holes
     if compiling:  # the subclass cannot be traced
         return _Rules(ranges, masks)
-    mask = _RuleMask.of(eager, (batch_size, 1, q_length, kv_length), dtype, device)
+
+    def build() -> Any:
+        warnings.warn(
+            "this model reads its attention mask itself, so the whole matrix is built; layers that "
+            "do not use transformers' AttentionInterface stay dense",
+            stacklevel=1,
+        )
+        return eager()
+
+    mask = _RuleMask.of(build, (batch_size, 1, q_length, kv_length), dtype, device)
     mask.rules = _Rules(ranges, masks)
     return mask
 

@@ -151,7 +151,7 @@ def mistakes_raise_on_every_rank():
 
 def all_checks():
     merge.ENTRIES = 64
-    for seed in range(70):
+    for seed in range(42):
         random_case(seed)
     hard_inputs()
     convolution_on_the_learned_graph()

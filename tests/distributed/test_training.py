@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 from gsl_models import fit
 from gsl_models.cli import main
+from gsl_models.training import Callback
 from gsl_models.training.distributed import DistributedTrainer
 from models.samples import communities, labelled_graphs, write_tu
 
@@ -42,6 +43,22 @@ def same_training():
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_the_same_as_one_process(ranks):
     assert launch(same_training, ranks) == [0] * ranks
+
+
+class Dies(Callback):
+    def on_epoch(self, trainer):
+        if trainer.rank == 1:
+            os._exit(9)
+
+
+def one_rank_dies():
+    with pytest.raises(RuntimeError):
+        fit("gcn", labelled_graphs(21), trainer=DistributedTrainer, callbacks=[Dies()], hidden=4)
+    os._exit(7)
+
+
+def test_a_rank_that_dies_ends_the_others():
+    assert launch(one_rank_dies, 3) == [7, 9, 7]
 
 
 def test_gslk_train_under_torchrun(tmp_path, capsys):

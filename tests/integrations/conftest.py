@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gsl_kernels.integrations import _attend
+from gsl_kernels.integrations import _attend, _deferred
 
 
 class _Largest(TorchDispatchMode):
@@ -33,6 +33,7 @@ def _seeded_with_masks_in_parts(monkeypatch):
 def no_matrix(monkeypatch):
     """`with no_matrix(n):` fails if a tensor of n²/4 elements is made inside."""
     monkeypatch.setattr(_attend, "MIN_ROWS", 64)
+    monkeypatch.setattr(_deferred.Deferred, "_read", lambda _: pytest.fail("a matrix was read"))
 
     @contextmanager
     def check(n):

@@ -1,7 +1,6 @@
 """Top-k attention in small transformers models, built from a config."""
 
 import copy
-import sys
 
 import pytest
 import torch
@@ -9,11 +8,8 @@ from torch.testing import assert_close
 
 from gsl_kernels import reference
 
-with pytest.MonkeyPatch.context() as patch:
-    # transformers would take tests/kernels for its optional dependency of that name.
-    patch.setitem(sys.modules, "kernels", None)
-    transformers = pytest.importorskip("transformers")
-    from gsl_kernels.integrations.transformers import register
+transformers = pytest.importorskip("transformers")
+from gsl_kernels.integrations.transformers import register  # noqa: E402
 
 SMALL = {
     "vocab_size": 50,
@@ -22,6 +18,7 @@ SMALL = {
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "initializer_range": 0.3,
+    "max_position_embeddings": 2048,
     "pad_token_id": 0,
     "bos_token_id": 1,
     "eos_token_id": None,
@@ -34,7 +31,7 @@ CONFIGS = {
     "gpt_oss": GROUPED | {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 1},
     "bert": SMALL,
     "t5": {"vocab_size": 50, "d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 1, "num_heads": 4},
-    "bloom": SMALL,
+    "gpt2": SMALL,
 }
 
 
@@ -50,7 +47,7 @@ transformers.AttentionMaskInterface.register("dense_3", transformers.masking_uti
 
 def models(kind, *implementations, auto=transformers.AutoModel):
     """One model for each implementation, with the same weights."""
-    config, built = transformers.AutoConfig.for_model(kind, **CONFIGS[kind]), []
+    config, built = transformers.AutoConfig.for_model(kind, **CONFIGS.get(kind, SMALL)), []
     for name in implementations:
         torch.manual_seed(0)
         built.append(auto.from_config(copy.deepcopy(config), attn_implementation=name).eval())
@@ -146,9 +143,17 @@ def test_several_tokens_on_top_of_a_cache(kind):
     assert_close(parts, whole, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
-def test_no_matrix(kind, no_matrix):
+def test_a_model_with_attention_of_its_own_gets_the_eager_mask_and_a_warning():
+    tokens, mask = padded()
+    with pytest.warns(UserWarning, match="stay dense"):
+        pair = models("bloom", register(3), "eager")
+        assert_same(pair, mask.bool(), input_ids=tokens, attention_mask=mask)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gpt2", "bert"])
+def test_no_matrix_with_checkpointing_too(kind, no_matrix):
     (model,), (tokens, mask) = models(kind, register(3)), padded(1536)
+    model.train().gradient_checkpointing_enable()
     with no_matrix(1536):
         model(tokens, attention_mask=mask).last_hidden_state.sum().backward()
 

@@ -27,7 +27,7 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "gsl_kernels":
-            self.calls[op, *(x is None for x in args)] = args
+            self.calls[(op, *(x is None for x in args))] = args
         return op(*args, **(kwargs or {}))
 
 

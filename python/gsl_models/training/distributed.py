@@ -35,7 +35,7 @@ def process_group(device: str | None) -> Iterator[torch.device]:
     try:
         yield own
     finally:
-        # DDP must go first: if it holds the last reference, gloo's shutdown can deadlock on the GIL.
+        # DDP must go first: if it outlives the group, gloo's shutdown can deadlock on the GIL.
         gc.collect()
         dist.destroy_process_group()
 
