@@ -63,5 +63,5 @@ class Deferred(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self._read().clone()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return repr(self._read())
