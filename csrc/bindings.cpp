@@ -58,6 +58,8 @@ PYBIND11_MODULE(_gsl_kernels, module) {
   bind(module, "select", &Kernels::select);
   bind(module, "edge_pairs", &Kernels::edge_pairs);
   bind(module, "edge_sum", &Kernels::edge_sum);
+  bind(module, "sparse_products", &Kernels::sparse_products);
+  bind(module, "sweep", &Kernels::sweep);
   module.def("instruction_sets", [] {
     py::list names;
     for (const Kernels* kernels : supported_kernels()) names.append(kernels->name);

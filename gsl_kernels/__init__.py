@@ -3,7 +3,7 @@
 from . import distributed, scores
 from .attention import SparseTopKAttention, topk_attention
 from .backends import available_backends
-from .graph import Graph
+from .graph import Graph, evaluate, threshold_graph
 from .integrations.knn import knn, knn_graph
 from .integrations.multihead import TopKMultiheadAttention
 from .sampling import lowest_degree_nodes
@@ -19,10 +19,12 @@ __all__ = [
     "available_backends",
     "distributed",
     "edge_scores",
+    "evaluate",
     "knn",
     "knn_graph",
     "lowest_degree_nodes",
     "scores",
+    "threshold_graph",
     "topk",
     "topk_attention",
 ]

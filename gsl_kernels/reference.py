@@ -62,6 +62,17 @@ def topk(
     return values.masked_fill(padding, -inf), order.masked_fill(padding, -1)
 
 
+def threshold_graph(
+    query: Tensor, key: Tensor, eps: float | Tensor, score: str | Score = "cosine", **options: Any
+) -> Tensor:
+    """The matrix of `gsl_kernels.threshold_graph`. `options` are those of `logits`."""
+    z, eligible = logits(query.to_dense(), key.to_dense(), score, **options)
+    z = activate(z, score.slope if isinstance(score, Score) else 1)
+    eps = eps[:, None] if isinstance(eps, Tensor) and eps.dim() == 1 else eps
+    matrix = torch.where(eligible & ~(z <= eps), z, 0)
+    return torch.block_diag(*matrix.flatten(0, -3)) if matrix.dim() > 2 else matrix
+
+
 def _sparsemax(z: Tensor) -> Tensor:
     """The level is the largest of (sum of the r best - 1) / r."""
     ranks = torch.arange(1, z.shape[-1] + 1, device=z.device)

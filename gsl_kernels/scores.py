@@ -6,6 +6,7 @@ so its parameters get gradients from autograd, and no kernel knows a model.
 """
 
 from collections.abc import Callable
+from functools import partial
 from math import inf, sqrt
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from ._checks import accumulator, cast, check_count, check_fraction
 from ._products import row_dot
+from ._sparse import Sparse
 
 __all__ = [
     "Additive",
@@ -53,6 +55,10 @@ class Score(nn.Module):
         """`[..., n, dim]` and `[..., m, dim]` in the kernels' terms, each row on its own."""
         raise NotImplementedError
 
+    def _embed_sparse(self, x: Sparse) -> Sparse:
+        """Rows whose inner products are the scores."""
+        raise _needs_dense(type(self).__name__)
+
     def dense(self, query: Tensor, key: Tensor) -> Tensor:
         """The defining formula before f, on `[..., n, 1, dim]` and `[..., 1, m, dim]`.
 
@@ -78,6 +84,23 @@ def unit_rows(x: Tensor) -> Tensor:
     largest = x.detach().abs().amax(-1, keepdim=True)
     x = x / largest.masked_fill(largest == 0, inf)
     return x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min(0.5)
+
+
+def _unit_entries(x: Sparse, values: Tensor) -> Tensor:
+    """`unit_rows` for each column of `values`, which is `[entries of x, heads]`."""
+    row = x.rows()
+    reduce = partial(torch.segment_reduce, offsets=x.ptr, unsafe=True)
+    largest = reduce(values.detach().abs(), "max", initial=0)
+    values = values / largest.masked_fill(largest == 0, inf).index_select(0, row)
+    squares = reduce(values * values, "sum")
+    return values * squares.clamp_min(0.25).rsqrt().index_select(0, row)
+
+
+def _needs_dense(name: str) -> TypeError:
+    return TypeError(
+        f"the {name} score needs dense query and key; sparse ones take 'dot', 'cosine' or "
+        "WeightedCosine"
+    )
 
 
 def _inner_product(embed: Callable[[Tensor], Tensor], query: Tensor, key: Tensor) -> Lowered:
@@ -123,6 +146,15 @@ class WeightedCosine(Score):
     def _embed(self, x: Tensor) -> Tensor:
         weighted = x.unsqueeze(-2) * cast(self.weight, accumulator(x.dtype))
         return unit_rows(weighted).flatten(-2) / sqrt(self.heads)
+
+    def _embed_sparse(self, x: Sparse) -> Sparse:
+        # A column's heads lie side by side, which keeps each row's columns ascending.
+        weight = cast(self.weight, x.values.dtype).T.contiguous().index_select(0, x.col)
+        values = _unit_entries(x, x.values[:, None] * weight) / sqrt(self.heads)
+        col = torch.add(
+            torch.arange(self.heads, device=x.col.device), x.col[:, None], alpha=self.heads
+        )
+        return Sparse(values.flatten(), x.ptr * self.heads, col.flatten(), x.width * self.heads)
 
     def lower(self, query: Tensor, key: Tensor) -> Lowered:
         return _inner_product(self._embed, query, key)
@@ -179,15 +211,38 @@ def check_score(score: object) -> None:
         raise error(f"score must be 'dot', 'cosine', 'l2' or a gk.scores module, got {score!r}")
 
 
-def lower(score: str | Score, query: Tensor, key: Tensor) -> Lowered:
-    """Lowers a score given by name or as a module."""
+def _check_fit(score: str | Score, dim: int, device: torch.device) -> None:
     check_score(score)
     if isinstance(score, str):
-        if score == "cosine":
-            return _inner_product(unit_rows, query, key)
-        return Lowered(score, query, key)
-    if query.shape[-1] != score.dim:
-        raise ValueError(f"query must have the score's {score.dim} features, got {query.shape[-1]}")
-    if any(parameter.device != query.device for parameter in score.parameters()):
-        raise ValueError(f"score must be on {query.device}, like query: call score.to(device)")
-    return score.lower(query, key)
+        return
+    if dim != score.dim:
+        raise ValueError(f"query must have the score's {score.dim} features, got {dim}")
+    if any(parameter.device != device for parameter in score.parameters()):
+        raise ValueError(f"score must be on {device}, like query: call score.to(device)")
+
+
+def lower(score: str | Score, query: Tensor, key: Tensor) -> Lowered:
+    """Lowers a score given by name or as a module."""
+    _check_fit(score, query.shape[-1], query.device)
+    if not isinstance(score, str):
+        return score.lower(query, key)
+    return (
+        _inner_product(unit_rows, query, key) if score == "cosine" else Lowered(score, query, key)
+    )
+
+
+def lower_sparse(score: str | Score, query: Sparse, key: Sparse) -> tuple[Sparse, Sparse]:
+    """Lowers an inner-product score on sparse features to the two sides of that product."""
+    _check_fit(score, query.width, query.values.device)
+    if score == "l2":
+        raise _needs_dense("'l2'")
+
+    def embed(x: Sparse) -> Sparse:
+        if isinstance(score, Score):
+            return score._embed_sparse(x)
+        if score == "dot":
+            return x
+        return x._replace(values=_unit_entries(x, x.values[:, None]).flatten())
+
+    embedded = embed(query)
+    return embedded, embedded if key is query else embed(key)

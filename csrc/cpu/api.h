@@ -67,6 +67,51 @@ struct EdgeSumJob {
   void* out;
 };
 
+// Rows of a sparse matrix, with distinct and ascending columns in each.
+struct Csr {
+  const void* values;
+  const int64_t *ptr, *col;
+};
+
+struct SparseProductsJob {
+  Dtype dtype;
+  Edges edges;  // with `row`
+  Csr query, key;
+  const void* weight;
+  void* out;  // zeros: [edges.count], or like the query's values if there is a weight
+};
+
+// The steps of gsl_kernels/tiles/formula.py. kFlags is a matrix of booleans.
+// clang-format off
+enum class Op : int64_t {
+  kNumber, kRow, kRowId, kCol, kColId, kDot, kL2, kL1, kSparseDot, kEdges, kMatrix, kFlags,
+  kAdd, kMul, kExp, kAbove, kKept, kWithin,
+  kSum, kCopy, kDifference, kSign, kDistance, kSparseCopy, kSample, kCount, kColumns, kValues,
+};
+// clang-format on
+
+struct Step {
+  Op op;
+  int64_t args[3];  // earlier steps
+  int64_t data[6];  // these and `out` are places in the job's arrays
+  int64_t out;
+  int64_t width;  // features in a row of the first array
+  int64_t tile;   // where the result goes; -1 if it is an output or varies in one direction only
+  double number;
+};
+
+constexpr int kMaxArrays = 256;
+
+struct SweepJob {
+  Dtype dtype;
+  int64_t rows, cols;
+  const int64_t* reach;  // [2, rows]
+  const Step* steps;
+  int64_t count, tiles;
+  const int64_t* sizes;      // of the input arrays
+  void* arrays[kMaxArrays];  // inputs, then zeroed outputs
+};
+
 struct Runtime {
   int threads;
   void (*poll)();  // called now and then on the caller's thread; it throws to stop the kernel
@@ -78,6 +123,8 @@ struct Kernels {
   void (*select)(const SelectJob&, const Runtime&);
   void (*edge_pairs)(const EdgePairsJob&, const Runtime&);
   void (*edge_sum)(const EdgeSumJob&, const Runtime&);
+  void (*sparse_products)(const SparseProductsJob&, const Runtime&);
+  void (*sweep)(const SweepJob&, const Runtime&);
 };
 
 // Those that this CPU can run, the fastest last.

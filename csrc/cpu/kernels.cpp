@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, into the namespace GSL_ISA.
 #include "cpu/edges.h"
 #include "cpu/select/select.h"
+#include "cpu/sweep/sweep.h"
 
 #define GSL_QUOTE(x) #x
 #define GSL_NAME(x) GSL_QUOTE(x)
@@ -17,6 +18,8 @@ extern const Kernels kernels{
     by_dtype<SelectJob, select<float>, select<double>>,
     by_dtype<EdgePairsJob, edge_pairs<float>, edge_pairs<double>>,
     by_dtype<EdgeSumJob, edge_sum<float>, edge_sum<double>>,
+    by_dtype<SparseProductsJob, sparse_products<float>, sparse_products<double>>,
+    by_dtype<SweepJob, sweeps::sweep<float>, sweeps::sweep<double>>,
 };
 
 }  // namespace gsl::cpu::GSL_ISA

@@ -1,4 +1,4 @@
-"""The three primitives that a back end implements, as functions of its module.
+"""The primitives that a back end implements, as functions of its module.
 
 Arguments are already valid. Features have any strides and any of the four float dtypes, not
 always the same one; every other float tensor, and every float result, has the *accumulator*
@@ -9,11 +9,17 @@ Leading dimensions count as one flat dimension of *heads*. The key side may have
 head `h` then reads key head `h // (heads // key_heads)`.
 """
 
+from __future__ import annotations
+
 from math import prod
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from .._sparse import Sparse
+    from ..tiles.program import Program
 
 
 class Selection(NamedTuple):
@@ -52,6 +58,17 @@ class Edges(NamedTuple):
     col: Tensor
 
 
+class Sweep(NamedTuple):
+    """A program to run on every tile of an n×m grid. Tensors are contiguous, and may be empty."""
+
+    program: Program
+    tensors: list[Tensor]
+    outputs: list[Tensor]  # zeros, one for each output step, in order
+    dtype: torch.dtype  # of every float tensor
+    shape: tuple[int, int]
+    reach: Tensor | None  # [2, n]: a row adds nothing to an output outside these columns
+
+
 class Backend(Protocol):
     def describe(self) -> str:
         """One line for `gslk info`."""
@@ -86,6 +103,17 @@ class Backend(Protocol):
         "copy": b (`target` is None), "difference": a - b, "sign": sign(a - b), "distance":
         |a - b|. `weight` has the shape of `col`, and `out` and `target` have `shape`.
         """
+
+    def sparse_products(
+        self, query: Sparse, key: Sparse, row: Tensor, col: Tensor, weight: Tensor | None
+    ) -> Tensor:
+        """`query[row]·key[col]` for each edge, and 0 where either index is negative.
+
+        With `weight`: `Σ weight[e]·key[col[e]]` over each row's edges, at the entries of `query`.
+        """
+
+    def sweep(self, job: Sweep) -> None:
+        """Fills the job's outputs. `tiles.formula` defines its steps."""
 
 
 def heads(x: Tensor) -> int:

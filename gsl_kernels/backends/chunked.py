@@ -8,24 +8,14 @@ from torch import Tensor
 from .. import _weights
 from .._checks import accumulator
 from .base import Edges, Selection, heads
+from .chunked_terms import CHUNK, TERMS, pair_values
+from .chunked_tiles import sparse_products, sweep
 
-CHUNK = 1 << 21
-"""Elements in the largest temporary."""
-
-_TERMS = {"difference": lambda x: x, "sign": torch.sign, "distance": torch.abs}
+__all__ = ["describe", "edge_pairs", "edge_sum", "select", "sparse_products", "sweep"]
 
 
 def describe() -> str:
     return "plain torch in chunks, on any device"
-
-
-def _pair(pair: str, query: Tensor, key: Tensor, weight: Tensor | None) -> Tensor:
-    # A sum over the last dimension, unlike a matrix product, gives equal rows equal bits.
-    if pair == "l2":
-        return -(query - key).square_().sum(-1)
-    if weight is not None:
-        return (query - key).abs_().mul_(weight).sum(-1)
-    return (query * key).sum(-1)
 
 
 def _matrix(x: Tensor) -> Tensor:
@@ -38,7 +28,7 @@ def _ranks(job: Selection, query: Tensor, key: Tensor, first_key: Tensor) -> Ten
     blocks = []
     for cols in torch.arange(m, device=key.device).split(max(1, CHUNK // (len(query) * d + 1))):
         at = cols if heads(job.key) == 1 else first_key[:, None] + cols
-        block = _pair(job.pair, query[:, None], key[at], job.weight)
+        block = pair_values(job.pair, query[:, None], key[at], job.weight)
         blocks.append(block if job.key_bias is None else block + job.key_bias.reshape(-1)[at])
     return torch.cat(blocks, 1)
 
@@ -100,7 +90,7 @@ def edge_pairs(
     query, key = _matrix(query), _matrix(key)
     out = query.new_zeros(edges.col.numel())
     for at, row, col in chunks:
-        out[at] = _pair(pair, query[row], key[col], weight)
+        out[at] = pair_values(pair, query[row], key[col], weight)
     return out.view(edges.col.shape)
 
 
@@ -119,6 +109,6 @@ def edge_sum(
     out = source.new_zeros(shape)
     for at, row, col in chunks:
         to, origin = (col, row) if transpose else (row, col)
-        terms = source[origin] if target is None else _TERMS[term](target[to] - source[origin])
+        terms = source[origin] if target is None else TERMS[term](target[to] - source[origin])
         out.view(-1, shape[-1]).index_add_(0, to, terms * weight[at])
     return out

@@ -1,6 +1,7 @@
 """Launchers of the C++ kernels. Each tuple lists the fields of a job in `csrc/cpu/api.h`."""
 
 import os
+from array import array
 from math import prod
 
 import _gsl_kernels as native
@@ -8,7 +9,10 @@ import torch
 from torch import Tensor
 
 from .._checks import accumulator, cast, check_choice
-from .base import Edges, Selection, mask_layout
+from .._sparse import Sparse
+from ..tiles.program import MAX_ARRAYS
+from .base import Edges, Selection, Sweep, mask_layout
+from .cpu_program import step_table
 
 # The enums of csrc/common/score.h.
 PAIRS = {"dot": 0, "l2": 1, "l1": 2, "none": 3}
@@ -114,3 +118,31 @@ def edge_sum(
     )
     native.edge_sum(fields, torch.get_num_threads())
     return out
+
+
+def sparse_products(
+    query: Sparse, key: Sparse, row: Tensor, col: Tensor, weight: Tensor | None
+) -> Tensor:
+    dtype = query.values.dtype
+    index = [plain(x, torch.int64) for x in (row, col)]
+    inputs = [*(x.contiguous() for x in (*query[:3], *key[:3])), plain(weight, dtype)]
+    out = query.values.new_zeros(len(col if weight is None else query.col))
+    fields = (
+        *(DTYPES[dtype], *map(address, index), len(col), query.shape[0], key.shape[0], 1),
+        *(*map(address, inputs), address(out)),
+    )
+    native.sparse_products(fields, torch.get_num_threads())
+    return out
+
+
+def sweep(job: Sweep) -> None:
+    widths = (x.shape[1] if x.dim() == 2 else -(x.dtype == torch.bool) for x in job.tensors)
+    steps, tiles = step_table(job.program, tuple(widths))
+    sizes = torch.frombuffer(array("q", [*(x.numel() for x in job.tensors), 0]), dtype=torch.int64)
+    arrays = [*map(address, job.tensors), *map(address, job.outputs)]
+    fields = (
+        *(DTYPES[job.dtype], *job.shape, address(job.reach)),
+        *(address(steps), len(job.program), tiles, address(sizes)),
+        *(*arrays, *[0] * (MAX_ARRAYS - len(arrays))),
+    )
+    native.sweep(fields, torch.get_num_threads())

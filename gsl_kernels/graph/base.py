@@ -12,9 +12,21 @@ from .. import _checks as checks
 from .. import backends
 from .._checks import FLOATS, INTEGERS, cast
 from .._indices import checked_index
+from .._sparse import Sparse, as_sparse, check_sparse, is_sparse
 
 if TYPE_CHECKING:
+    from .requests import Lazy
     from .stored import StoredGraph
+
+Factor = Tensor | float | None
+
+
+def check_edges(count: int, max_edges: int | None) -> None:
+    if max_edges is not None and count > max_edges:
+        raise ValueError(
+            f"the graph has {count} edges, more than max_edges={max_edges}: raise the limit, "
+            "or keep fewer with topk(k) or a higher threshold"
+        )
 
 
 class Graph(ABC):
@@ -75,15 +87,8 @@ class Graph(ABC):
 
     def __matmul__(self, x: Tensor) -> Tensor:
         """`A @ x` in the dtype of `x`, which is `[m]`, `[m, d]`, or `[..., m / blocks, d]`."""
-        checks.check_tensor("x", x, FLOATS, self.device)
-        if x.dim() == 1:
-            return (self @ x[:, None]).squeeze(1)
-        (n, m), blocks = self.shape, max(x.shape[:-2].numel(), 1)
-        if x.dim() == 0 or x.shape[:-1].numel() != m or n % blocks:
-            raise ValueError(f"x must have the graph's {m} columns as rows, got {list(x.shape)}")
-        if x.dim() > 2:
-            return (self @ x.flatten(0, -2)).view(*x.shape[:-2], n // blocks, x.shape[-1])
-        return cast(self._multiply(self._widen(x)), x.dtype)
+        matrix, shape = self._factor_of_product(x)
+        return cast(self._multiply(matrix), x.dtype).view(shape)
 
     def __add__(self, other: Graph) -> Graph:
         self._check_other(other)
@@ -125,50 +130,83 @@ class Graph(ABC):
         """`Σ_j A_ij²` for each row."""
 
     def smoothness(self, x: Tensor) -> Tensor:
-        """`½ Σ_j A_ij ‖x_i - x_j‖²` for each row; `x` is `[n, d]`."""
-        self._check_square("smoothness")
-        checks.check_features("x", x)
-        checks.check_tensor("x", x, FLOATS, self.device)
-        if x.shape[:-1].numel() != self.shape[0]:
-            raise ValueError(f"x must have the graph's {self.shape[0]} rows, got {list(x.shape)}")
-        return self._smoothness(self._widen(x.flatten(0, -2)))
+        """`½ Σ_j A_ij ‖x_i - x_j‖²` for each row; `x` is `[n, d]`, dense or sparse."""
+        return self._smoothness(self._signal(x))
 
     def squared_distance(self, other: Graph) -> Tensor:
         """`Σ_j (A_ij - B_ij)²` for each row."""
-        self._check_other(other)
-        return (self + other.scale(-1.0)).squared_norm()
+        return self._minus(other).squared_norm()
+
+    @property
+    def lazy(self) -> Lazy:
+        """The product and the four sums above as requests, which `evaluate` answers together."""
+        from .requests import Lazy
+
+        return Lazy(self)
 
     def topk(self, k: int) -> Graph:
         """The graph of each row's `k` largest entries; ties go to the lower column."""
         return self._topk(checks.check_count("k", k, 1))
 
-    def to_edge_index(self) -> tuple[Tensor, Tensor]:
-        """PyG's `edge_index` and `edge_weight`, each entry once: row 0 neighbour, row 1 query."""
-        graph = self._stored().coalesce()
+    def to_edge_index(self, max_edges: int | None = None) -> tuple[Tensor, Tensor]:
+        """PyG's `edge_index` and `edge_weight`, each entry once: row 0 neighbour, row 1 query.
+
+        Past `max_edges` entries it raises `ValueError`; an implicit graph does so before it
+        allocates them. The default is 2²⁵ for an implicit graph, and no limit for a stored one.
+        """
+        if max_edges is not None:
+            max_edges = checks.check_count("max_edges", max_edges, 0)
+        graph = self._listed(max_edges)
         return torch.stack((graph.col, graph.row)), graph.weight
 
     def to_dense(self) -> Tensor:
         """The n×m matrix, for small graphs."""
-        (col, row), weight = self.to_edge_index()
-        return weight.new_zeros(self.shape).index_put((row, col), weight)
+        graph = self._listed(self.shape[0] * self.shape[1])
+        return graph.weight.new_zeros(self.shape).index_put((graph.row, graph.col), graph.weight)
 
-    def to_scipy(self) -> Any:
-        """A `scipy.sparse.csr_matrix` on the CPU, without gradients."""
+    def to_scipy(self, max_edges: int | None = None) -> Any:
+        """A `scipy.sparse.csr_matrix` on the CPU, without gradients. See `to_edge_index`."""
         from scipy.sparse import csr_matrix
 
-        index, weight = (x.detach().cpu().numpy() for x in self.to_edge_index())
+        index, weight = (x.detach().cpu().numpy() for x in self.to_edge_index(max_edges))
         return csr_matrix((weight, (index[1], index[0])), shape=self.shape)
 
     def _widen(self, x: Tensor) -> Tensor:
         return cast(x, torch.float64) if self.dtype == torch.float64 else x
 
-    def _factor(self, name: str, factor: Tensor | float | None, axis: int) -> Tensor | None:
-        """A vector along `axis`, or a tensor with no dimensions."""
+    def _factor_of_product(self, x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+        """`x` as a matrix, and the shape of `A @ x`."""
+        checks.check_tensor("x", x, FLOATS, self.device)
+        (n, m), blocks = self.shape, max(x.shape[:-2].numel(), 1)
+        matrix = x[:, None] if x.dim() == 1 else x
+        if x.dim() == 0 or matrix.shape[:-1].numel() != m or n % blocks:
+            raise ValueError(f"x must have the graph's {m} columns as rows, got {list(x.shape)}")
+        shape = (n,) if x.dim() == 1 else (*x.shape[:-2], n // blocks, x.shape[-1])
+        return self._widen(matrix.flatten(0, -2)), shape
+
+    def _signal(self, x: Tensor) -> Tensor | Sparse:
+        """The argument of `smoothness` as a matrix."""
+        self._check_square("smoothness")
+        if is_sparse(x):
+            check_sparse("x", x, self.device)
+        else:
+            checks.check_features("x", x)
+            checks.check_tensor("x", x, FLOATS, self.device)
+        if x.shape[:-1].numel() != self.shape[0]:
+            raise ValueError(f"x must have the graph's {self.shape[0]} rows, got {list(x.shape)}")
+        return as_sparse("x", x) if is_sparse(x) else self._widen(x.flatten(0, -2))
+
+    def _minus(self, other: Graph) -> Graph:
+        self._check_other(other)
+        return self + other.scale(-1.0)
+
+    def _factor(self, name: str, factor: Factor, axis: int) -> Factor:
+        """A vector along `axis`, a tensor with no dimensions, or a float."""
         if factor is None:
             return None
         if not isinstance(factor, Tensor):
             checks.check_number(name, factor)
-            return torch.full((), factor, dtype=self.dtype, device=self.device)
+            return float(factor)
         checks.check_tensor(name, factor, FLOATS, self.device if factor.dim() else None)
         if factor.numel() == 1:
             return factor.reshape(())
@@ -195,7 +233,7 @@ class Graph(ABC):
     def _add(self, other: Graph) -> Graph: ...
 
     @abstractmethod
-    def _scale(self, rows: Tensor | None, cols: Tensor | None) -> Graph: ...
+    def _scale(self, rows: Factor, cols: Factor) -> Graph: ...
 
     @abstractmethod
     def _dropout(self, p: float, seed: int) -> Graph: ...
@@ -204,10 +242,11 @@ class Graph(ABC):
     def _subgraph(self, nodes: Tensor) -> Graph: ...
 
     @abstractmethod
-    def _smoothness(self, x: Tensor) -> Tensor: ...
+    def _smoothness(self, x: Tensor | Sparse) -> Tensor: ...
 
     @abstractmethod
     def _topk(self, k: int) -> Graph: ...
 
     @abstractmethod
-    def _stored(self) -> StoredGraph: ...
+    def _listed(self, max_edges: int | None) -> StoredGraph:
+        """The same graph, stored with each entry once."""

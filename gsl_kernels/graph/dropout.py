@@ -6,26 +6,28 @@ Entry (i, j) is kept when `mix(row_key[i] + col_key[j]) >= p·2³²`, in 32-bit 
 import torch
 from torch import Tensor
 
-_LOW = 0xFFFFFFFF
-
-
-def mix(x: Tensor) -> Tensor:
-    """MurmurHash3's 32-bit finaliser, on the low halves of int64 values."""
-    x = x & _LOW
-    x = ((x ^ (x >> 16)) * 0x85EBCA6B) & _LOW
-    x = ((x ^ (x >> 13)) * 0xC2B2AE35) & _LOW
-    return x ^ (x >> 16)
+from ..tiles import formula as f
+from ..tiles.entrywise import LOW, mix
 
 
 def entry_keys(seed: int, shape: tuple[int, int], device: torch.device) -> tuple[Tensor, Tensor]:
     """A pseudo-random 32-bit key for each row and for each column."""
-    low, high = seed & _LOW, (seed >> 32) & _LOW
-    rows, cols = (
-        mix(mix(mix(2 * torch.arange(size, device=device) + side + 1) ^ low) + high)
-        for side, size in enumerate(shape)
-    )
-    return rows, cols
+    low, high = seed & LOW, (seed >> 32) & LOW
+    keys = mix(mix(mix(torch.arange(1, 2 * max(shape) + 1, device=device)) ^ low) + high)
+    return keys[0::2][: shape[0]], keys[1::2][: shape[1]]
 
 
 def kept(row_key: Tensor, col_key: Tensor, p: float) -> Tensor:
     return mix(row_key + col_key) >= round(p * 2**32)
+
+
+def formula(
+    p: float, seed: int, shape: tuple[int, int], device: torch.device
+) -> tuple[f.Node, f.Node]:
+    """`kept` for the tiles, and the factor on the kept entries."""
+    level = round(p * 2**32)
+    if level > LOW:
+        return f.ZERO, f.ONE
+    rows, cols = entry_keys(seed, shape, device)
+    keys = f.leaf("row_id", rows.int()), f.leaf("col_id", cols.int())
+    return f.Node("kept", keys, (), float(level)), f.number(1 / (1 - p))

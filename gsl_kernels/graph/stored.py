@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from .._products import aggregate, edge_pairs
+from .._sparse import Sparse, edge_products
 from ..backends.base import Edges
 from . import dropout
-from .base import Graph
+from .base import Factor, Graph, check_edges
 
 
 @dataclass(eq=False, repr=False)
@@ -72,15 +73,20 @@ class StoredGraph(Graph):
         return aggregate(self.weight, x, Edges(self.row, self.col), self.shape[:1], self.backend)
 
     def _add(self, other: Graph) -> Graph:
-        parts = [(graph.row, graph.col, graph.weight) for graph in (self, other._stored())]
+        return self.joined(other) if isinstance(other, StoredGraph) else other._add(self)
+
+    def joined(self, other: StoredGraph) -> StoredGraph:
+        parts = [(graph.row, graph.col, graph.weight) for graph in (self, other)]
         row, col, weight = (torch.cat(pair) for pair in zip(*parts, strict=True))
         return StoredGraph(row, col, weight, self.shape, False, self.backend)
 
-    def _scale(self, rows: Tensor | None, cols: Tensor | None) -> Graph:
+    def _scale(self, rows: Factor, cols: Factor) -> Graph:
         weight = self.weight
         for factor, index in ((rows, self.row), (cols, self.col)):
+            if isinstance(factor, Tensor) and factor.dim():
+                factor = factor.index_select(0, index)
             if factor is not None:
-                weight = weight * (factor.index_select(0, index) if factor.dim() else factor)
+                weight = weight * factor
         return replace(self, weight=weight)
 
     def _dropout(self, p: float, seed: int) -> Graph:
@@ -95,7 +101,12 @@ class StoredGraph(Graph):
         row, col = position.index_select(0, self.row), position.index_select(0, self.col)
         return replace(self, row=row, col=col, shape=(size, size)).keep_edges((row | col) >= 0)
 
-    def _smoothness(self, x: Tensor) -> Tensor:
+    def _smoothness(self, x: Tensor | Sparse) -> Tensor:
+        if isinstance(x, Sparse):
+            halves = x.squared_norms() / 2
+            gaps = halves.index_select(0, self.row) + halves.index_select(0, self.col)
+            products = edge_products(x, x, self.row, self.col, self.backend)
+            return self._row_sums(self.weight * (gaps - products))
         closeness = edge_pairs("l2", x, x, None, Edges(self.row, self.col), self.backend)
         return self._row_sums(self.weight * closeness) * -0.5
 
@@ -107,5 +118,7 @@ class StoredGraph(Graph):
         rank = torch.arange(len(row), device=self.device) - torch.searchsorted(row, row)
         return graph._take(order[by_row][rank < k])
 
-    def _stored(self) -> StoredGraph:
-        return self
+    def _listed(self, max_edges: int | None) -> StoredGraph:
+        graph = self.coalesce()
+        check_edges(len(graph.row), max_edges)
+        return graph

@@ -1,0 +1,84 @@
+// Sums along a tile's rows. Each is added up in its own lane, by tiles from left to right, so
+// that it does not depend on the number of threads.
+#pragma once
+
+#include "cpu/sweep/tile.h"
+
+namespace gsl::cpu::GSL_ISA::sweeps {
+
+template <class T>
+__attribute__((noinline)) void add_row_sums(const Tile<T> a, const Tile<T> b, int cols,
+                                            Vec<T>* total) {
+  Vec<T> sum[G] = {};
+  for (int j = 0; j < cols; ++j) {
+    GSL_UNROLL
+    for (int g = 0; g < G; ++g) sum[g] += absorbing_product(a(g, j), b(g, j));
+  }
+  for (int g = 0; g < G; ++g) total[g] += sum[g];
+}
+
+template <class T>
+struct Product {
+  Tile<T> weights;
+  const T* source;  // [cols, dim]
+  int cols;
+  int64_t dim;
+  const Vec<T>* own;  // [G, dim], like `total`; unused by kCopy
+  Vec<T>* total;
+};
+
+// `Features` features from t. `Guarded` keeps a NaN or an infinity from rows whose weight is 0.
+template <Term Kind, bool Guarded, int Features, class T>
+GSL_INLINE void add_features(const Product<T>& p, int64_t t) {
+  Vec<T> sum[Features][G] = {};
+  for (int j = 0; j < p.cols; ++j) {
+    Vec<T> weight[G];
+    GSL_UNROLL
+    for (int g = 0; g < G; ++g) weight[g] = p.weights(g, j);
+    GSL_UNROLL
+    for (int r = 0; r < Features; ++r) {
+      const Vec<T> x = splat(p.source[j * p.dim + t + r]);
+      GSL_UNROLL
+      for (int g = 0; g < G; ++g) {
+        const Vec<T> own = Kind == Term::kCopy ? x : p.own[g * p.dim + t + r];
+        const Vec<T> next = Math::fma(weight[g], edge_term<Kind, Math>(own, x), sum[r][g]);
+        sum[r][g] = Guarded ? (weight[g] != 0 ? next : sum[r][g]) : next;
+      }
+    }
+  }
+  GSL_UNROLL
+  for (int r = 0; r < Features; ++r) {
+    GSL_UNROLL
+    for (int g = 0; g < G; ++g) p.total[g * p.dim + t + r] += sum[r][g];
+  }
+}
+
+template <Term Kind, bool Guarded, class T>
+__attribute__((noinline)) void add_product(const Product<T> p) {
+  constexpr int Features = Guarded ? 2 : 4;
+  int64_t t = 0;
+  for (; t + Features <= p.dim; t += Features) add_features<Kind, Guarded, Features>(p, t);
+  for (; t < p.dim; ++t) add_features<Kind, Guarded, 1>(p, t);
+}
+
+template <class T>
+bool all_finite(const T* x, int64_t size) {
+  IntVec<T> bad{};
+  along_row<T>(size, [&](int64_t, auto get, auto) { bad |= get(x) * 0 != 0; });
+  return !lane_bits(bad);
+}
+
+// The inverse of `pack_panel`, for a group's first `count` rows, which start at `rows`.
+template <class T>
+__attribute__((noinline)) void unpack_panel(const Vec<T>* panel, int64_t dim, T* rows, int count) {
+  constexpr int W = kLanes<T>;
+  for (int64_t t = 0; t < dim; t += W) {
+    const int width = std::min<int64_t>(W, dim - t);
+    Vec<T> square[W];
+    for (int i = 0; i < W; ++i) square[i] = panel[t + std::min(i, width - 1)];
+    transpose(square);
+    for (int i = 0; i < count; ++i) store_first(rows + i * dim + t, square[i], width);
+  }
+}
+
+}  // namespace gsl::cpu::GSL_ISA::sweeps

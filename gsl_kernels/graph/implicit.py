@@ -1,0 +1,196 @@
+"""A graph that is recomputed in tiles whenever it is used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._checks import cast
+from .._sparse import Sparse
+from ..tiles import formula as f
+from ..tiles.formula import Node
+from ..tiles.sweep import Grid, sweep
+from . import dropout, listing
+from .base import Factor, Graph
+from .listing import Term
+from .stored import StoredGraph
+
+Call = tuple[Graph, str, tuple[Any, ...]]
+"""A graph, one of its methods that sum along rows, and that method's arguments."""
+
+
+@dataclass(eq=False, repr=False)
+class ImplicitGraph(Graph):
+    """A sum of formulas, and of a stored graph if one was added. Changing it computes no tile."""
+
+    terms: tuple[Term, ...]
+    grid: Grid
+    stored: StoredGraph | None = None
+
+    def __post_init__(self) -> None:
+        self.shape = self.grid.shape
+
+    def __repr__(self) -> str:
+        return f"Graph(shape={self.shape}, implicit, dtype={self.dtype})"
+
+    @property
+    def device(self) -> torch.device:
+        return self.grid.like.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.grid.like.dtype
+
+    @property
+    def T(self) -> ImplicitGraph:
+        return self._rewritten(f.transposer(), self.grid.T, self._on_stored(lambda part: part.T))
+
+    def degree(self) -> Tensor:
+        return answer([(self, "degree", ())])[0]
+
+    def squared_norm(self) -> Tensor:
+        return answer([(self, "squared_norm", ())])[0]
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        return answer([(self, "_multiply", (x,))])[0]
+
+    def _smoothness(self, x: Tensor | Sparse) -> Tensor:
+        return answer([(self, "_smoothness", (x,))])[0]
+
+    def _add(self, other: Graph) -> Graph:
+        own = self._widened(other.dtype)
+        if isinstance(other, ImplicitGraph):
+            other = other._widened(own.dtype)
+            own = ImplicitGraph(own.terms + other.terms, own.grid.union(other.grid), own.stored)
+            return own if other.stored is None else own._add(other.stored)
+        assert isinstance(other, StoredGraph)
+        return replace(own, stored=other if own.stored is None else own.stored.joined(other))
+
+    def _scale(self, rows: Factor, cols: Factor) -> Graph:
+        factor = f.ONE
+        for side, x, size in (("row", rows, self.shape[0]), ("col", cols, self.shape[1])):
+            if isinstance(x, Tensor):
+                vector = cast(x, self.dtype) if x.dim() else x.to(self.grid.like).expand(size)
+                factor = f.mul(factor, f.leaf(side, vector))
+            elif x is not None:
+                factor = f.mul(factor, f.number(x))
+        terms = tuple(Term(keep, f.mul(value, factor)) for keep, value in self.terms)
+        return ImplicitGraph(terms, self.grid, self._on_stored(lambda x: x._scale(rows, cols)))
+
+    def _dropout(self, p: float, seed: int) -> Graph:
+        kept, factor = dropout.formula(p, seed, self.shape, self.device)
+        terms = tuple(Term(f.mul(keep, kept), f.mul(value, factor)) for keep, value in self.terms)
+        return ImplicitGraph(terms, self.grid, self._on_stored(lambda x: x._dropout(p, seed)))
+
+    def _subgraph(self, nodes: Tensor) -> Graph:
+        reaches = (self.grid.reach, self.grid.col_reach)
+        ascending = any(x is not None for x in reaches) and bool((nodes[1:] > nodes[:-1]).all())
+        reach, col_reach = (
+            torch.searchsorted(nodes, x[:, nodes]) if ascending and x is not None else None
+            for x in reaches
+        )
+        grid = self.grid._replace(shape=(len(nodes), len(nodes)), reach=reach, col_reach=col_reach)
+        stored = self._on_stored(lambda part: part._subgraph(nodes))
+        return self._rewritten(f.taker(nodes, nodes), grid, stored)
+
+    def _topk(self, k: int) -> Graph:
+        return listing.best_entries(*self._whole(), k)
+
+    def _listed(self, max_edges: int | None) -> StoredGraph:
+        max_edges = listing.MAX_EDGES if max_edges is None else max_edges
+        whole, grid = self._whole()
+        counts = listing.count(whole.keep, grid, max_edges)
+        if len(self.terms) == 1 and self.stored is None:
+            return listing.entries(whole, grid, counts)
+        parts = [listing.entries(term, self.grid) for term in self.terms]
+        parts += [] if self.stored is None else [self.stored]
+        return reduce(StoredGraph.joined, parts).coalesce()
+
+    def _on_stored(self, change: Callable[[StoredGraph], Any]) -> StoredGraph | None:
+        return None if self.stored is None else change(self.stored)
+
+    def _rewritten(
+        self, rewrite: Callable[[Node], Node], grid: Grid, stored: StoredGraph | None
+    ) -> ImplicitGraph:
+        terms = tuple(Term(rewrite(keep), rewrite(value)) for keep, value in self.terms)
+        return ImplicitGraph(terms, grid, stored)
+
+    def _widened(self, dtype: torch.dtype) -> ImplicitGraph:
+        """A sweep has one dtype, so beside a float64 graph this one is scored in float64 too."""
+        if dtype != torch.float64 or self.dtype == dtype:
+            return self
+
+        def widen(node: Node) -> Node:
+            return node._replace(
+                data=tuple(x.double() if x.is_floating_point() else x for x in node.data)
+            )
+
+        grid = self.grid._replace(like=self.grid.like.double())
+        return self._rewritten(f.rewriter(widen), grid, self.stored)
+
+    def _tile(self) -> Node:
+        """The sum of the terms."""
+        return reduce(f.add, [f.mul(*term) for term in self.terms])
+
+    def _whole(self) -> tuple[Term, Grid]:
+        """The graph, with its stored part, as one formula that is 0 where it has no entry."""
+        if len(self.terms) == 1 and self.stored is None:
+            return self.terms[0], self.grid
+        keep, value = reduce(f.add, [term.keep for term in self.terms]), self._tile()
+        if self.stored is None:
+            return Term(f.above(keep, f.ZERO), value), self.grid
+        row, col, weight = self.stored.row, self.stored.col, cast(self.stored.weight, self.dtype)
+        edges = f.edges(row, col, weight, self.shape)
+        keep = f.add(keep, edges._replace(data=(torch.ones_like(weight), *edges.data[1:])))
+        whole = Term(f.above(keep, f.ZERO), f.add(value, edges))
+        return whole, self.grid.union(listing.edge_grid(edges, self.grid))
+
+
+def _half_distances(x: Tensor | Sparse, dtype: torch.dtype) -> tuple[Node, float]:
+    """`½‖x_i - x_j‖²`, as a formula and a factor on it."""
+    if isinstance(x, Tensor):
+        x = cast(x, dtype)
+        return f.pair("l2", x, x), -0.5
+    x = x._replace(values=cast(x.values, dtype))
+    halves = x.squared_norms() / 2
+    return f.add(f.add(f.leaf("row", halves), f.leaf("col", halves)), f.sparse_dot(x, x), -1), 1
+
+
+def answer(calls: Sequence[Call]) -> list[Tensor]:
+    """The results of the calls, with one sweep for all the implicit graphs of one shape."""
+    results: list[Any] = [None] * len(calls)
+    passes: dict[tuple[Any, ...], list[tuple[int, Node, float, Grid]]] = {}
+    distances: dict[tuple[int, torch.dtype], tuple[Node, float]] = {}
+    for i, (graph, method, args) in enumerate(calls):
+        if not isinstance(graph, ImplicitGraph):
+            results[i] = getattr(graph, method)(*args)
+            continue
+        tile, factor, grid = graph._tile(), 1.0, graph.grid
+        if graph.stored is not None and method == "squared_norm":  # the one that is not linear
+            (_, tile), grid = graph._whole()
+        elif graph.stored is not None:
+            results[i] = getattr(graph.stored, method)(*args)
+        if method == "_multiply":
+            output = f.product(tile, cast(args[0], graph.dtype))
+        elif method == "_smoothness":
+            same = id(args[0]), graph.dtype
+            if same not in distances:
+                distances[same] = _half_distances(args[0], graph.dtype)
+            gaps, factor = distances[same]
+            output = f.row_sums(f.mul(tile, gaps))
+        else:
+            output = Node("sum", (tile, tile if method == "squared_norm" else f.ONE))
+        together = graph.shape, graph.dtype, graph.device, grid.backend
+        passes.setdefault(together, []).append((i, output, factor, grid))
+    for members in passes.values():
+        places, outputs, factors, grids = zip(*members, strict=True)
+        sums = sweep(outputs, reduce(Grid.union, grids))
+        for i, factor, total in zip(places, factors, sums, strict=True):
+            total = total if factor == 1 else total * factor
+            results[i] = total if results[i] is None else results[i] + total
+    return results

@@ -1,0 +1,133 @@
+"""From the formula of an implicit graph to stored edges."""
+
+from math import inf
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._products import edge_pairs
+from .._sparse import edge_products, offsets
+from ..backends.base import Edges
+from ..tiles import formula as f
+from ..tiles.entrywise import combine
+from ..tiles.formula import Node
+from ..tiles.sweep import Grid, sweep
+from .base import check_edges
+from .stored import StoredGraph
+
+MAX_EDGES = 2**25
+"""The edges that an implicit graph lists unless told otherwise."""
+
+_CHUNK = 2**21
+"""Entries that `best_entries` holds at a time."""
+
+
+class Term(NamedTuple):
+    """A graph with the entry `value` wherever `keep`, which is 0 or 1, is 1."""
+
+    keep: Node
+    value: Node
+
+
+@torch.no_grad()
+def count(keep: Node, grid: Grid, max_edges: int | None = None) -> Tensor:
+    """The entries in each row."""
+    (counts,) = sweep([Node("count", (keep,))], grid)
+    if max_edges is not None:
+        check_edges(int(counts.sum()), max_edges)
+    return counts
+
+
+@torch.no_grad()
+def _list(term: Term, grid: Grid, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Rows, columns and values, in order."""
+    row = torch.repeat_interleave(counts)
+    data = row, offsets(counts)
+    col, values = sweep([Node("columns", (term.keep,), data), Node("values", term, data)], grid)
+    return row, col, values
+
+
+def _find_pair(node: Node) -> Node:
+    """The pair on which a term's value is built, or 0."""
+    found = (_find_pair(arg) for arg in node.args)
+    return node if node.op in f.PAIRS else next((x for x in found if x is not f.ZERO), f.ZERO)
+
+
+def _pair_on_edges(node: Node, row: Tensor, col: Tensor, tiled: Tensor, backend: str) -> Tensor:
+    """The values that the tiles gave, with a gradient that touches only these edges."""
+    if not torch.is_grad_enabled() or not any(x.requires_grad for x in node.data):
+        return tiled
+    if node.op == "sparse_dot":
+        again = edge_products(*f.sparse_sides(node.data, node.number), row, col, backend)
+    else:
+        query, key, weight, *_ = *node.data, None
+        again = edge_pairs(node.op, query, key, weight, Edges(row, col), backend)
+    again = again.clone()
+    again.detach().copy_(tiled)  # the two differ in the order of their sums
+    return again
+
+
+def entries(term: Term, grid: Grid, counts: Tensor | None = None) -> StoredGraph:
+    """The edges of one thresholded score, whose backward pass needs no tiles."""
+    pair = _find_pair(term.value)
+    counts = count(term.keep, grid) if counts is None else counts
+    row, col, tiled = _list(Term(term.keep, pair), grid, counts)
+    done = {id(pair): _pair_on_edges(pair, row, col, tiled, grid.backend)}
+
+    def value(node: Node) -> Tensor:
+        if id(node) not in done:
+            if node.op in ("row", "col"):
+                done[id(node)] = node.data[0].index_select(0, row if node.op == "row" else col)
+            elif node.op == "number":
+                done[id(node)] = tiled.new_full((), node.number)
+            else:
+                args = [value(arg) for arg in node.args]
+                product = node.op == "mul"  # on kept entries there is nothing to absorb
+                done[id(node)] = args[0] * args[1] if product else combine(node, args, tiled.dtype)
+        return done[id(node)]
+
+    return StoredGraph(row, col, value(term.value).expand_as(tiled), grid.shape, True, grid.backend)
+
+
+def edge_grid(edges: Node, grid: Grid) -> Grid:
+    """`grid` with the reach of a formula's `edges`."""
+
+    def reach(ptr: Tensor, col: Tensor) -> Tensor:
+        col = torch.nn.functional.pad(col, (0, 1))
+        return torch.stack((col[ptr[:-1]], col[ptr[1:] - 1] + 1)) * (ptr.diff() > 0)
+
+    return grid._replace(reach=reach(*edges.data[1:3]), col_reach=reach(*edges.data[4:6]))
+
+
+def _best_of_rows(row: Tensor, values: Tensor, counts: Tensor, k: int) -> Tensor:
+    """Which entries, listed by row, are among their row's best. NaN is first, then the earlier."""
+    width = int(counts.max())
+    if width <= k:
+        return torch.ones_like(row, dtype=torch.bool)
+    listed = torch.arange(width, device=row.device) < counts[:, None]
+    table = values.new_full(listed.shape, -inf).masked_scatter_(listed, values)
+    kth = table.topk(k).values[:, -1:]
+    nan = table.isnan()
+    tied = torch.where(kth.isnan(), nan, table == kth)
+    better = (nan | (table > kth)) & ~tied
+    return (better | (tied & (tied.cumsum(1) <= k - better.sum(1, keepdim=True))))[listed]
+
+
+def best_entries(term: Term, grid: Grid, k: int) -> StoredGraph:
+    """Each row's `k` largest entries, listing a bounded number of rows at a time."""
+    (n, m), counts = grid.shape, count(term.keep, grid)
+    number = torch.arange(n, device=counts.device)
+    whole = torch.stack((number * 0, number * 0 + m)) if grid.reach is None else grid.reach
+    step = max(1, _CHUNK // max(1, int(counts.max()) if n else 0))
+    rows, cols = [number[:0]], [number[:0]]
+    for start in range(0, n, step):
+        inside = (number >= start) & (number < start + step)
+        row, col, values = _list(term, grid._replace(reach=whole * inside), counts * inside)
+        best = _best_of_rows(row, values, counts[start : start + step], k)
+        rows.append(row[best])
+        cols.append(col[best])
+    row, col = torch.cat(rows), torch.cat(cols)
+    edges = f.edges(row, col, grid.like.new_empty(len(row)), grid.shape)
+    (weight,) = sweep([Node("sample", (f.mul(*term),), edges.data)], grid)
+    return StoredGraph(row, col, weight, grid.shape, True, grid.backend)
