@@ -96,7 +96,7 @@ class Runner {
         return with_pair(Pair(int(step_->op) - int(Op::kDot)), [&](auto pair) {
           const T* key = data<T>(1) + at.col * dim;
           score_tiles<G>(Block<T>{panel_.data(), dim, G, key, at.cols, dim, tile_.data},
-                         PairStep<T, pair()>{data<T>(2)});
+                         PairStep<T, pair()>{data<T>(2)}, KeepSum());
         });
       case Op::kSparseDot:
         return sparse_.score(csr(3), at.col, at.cols, finite_, tile_.data);
