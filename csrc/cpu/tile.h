@@ -74,9 +74,9 @@ struct KeepSum {
   }
 };
 
-template <int Groups, class Step, class Finish>
+template <int Groups, class Step, class Finish = KeepSum>
 __attribute__((noinline)) void score_tiles(const Block<typename Step::Word> block, const Step step,
-                                           const Finish finish) {
+                                           const Finish finish = {}) {
   using Word = typename Step::Word;
   constexpr int Keys = Groups == 1 ? 8 : kRegisters == 16 && Step::kNeedsSpareRegister ? 4 : 6;
   static_assert(kBlock % Keys == 0);
@@ -146,7 +146,7 @@ template <class Step, class Finish = KeepSum>
 void score_block(const Block<typename Step::Word>& block, const Step& step, Finish finish = {}) {
   for_tile_shapes(block, [&](auto groups, const auto& part) {
     if constexpr (std::is_same_v<Finish, KeepSum>) {
-      score_tiles<groups()>(part, step, finish);
+      score_tiles<groups()>(part, step);
     } else {
       const int first = (part.out - block.out) / kBlock;
       score_tiles<groups()>(part, step,
