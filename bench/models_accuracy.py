@@ -12,6 +12,7 @@ from typing import Any
 
 from gsl_models.cli import train
 from gsl_models.files import atomic_write
+from gsl_models.memory import keep_freed_memory
 
 ABLATIONS = [
     "",
@@ -64,6 +65,7 @@ def main() -> None:
     parser.add_argument("--cache", type=Path, default=Path("build/accuracy"))
     parser.add_argument("--rows", default="", help="a regular expression that picks rows")
     args, others = parser.parse_known_args()
+    keep_freed_memory()
     rows, columns = TABLES[args.table]
     print("| | " + " | ".join(columns) + " |\n" + "| --- " * (len(columns) + 1) + "|")
     for row in filter(re.compile(args.rows).search, rows):

@@ -12,6 +12,7 @@ from torch import Tensor
 import gsl_kernels as gk
 from gsl_models import GraphLearner
 from gsl_models.data import load_dataset
+from gsl_models.memory import keep_freed_memory
 from gsl_models.nn import Layout
 from gsl_models.training import Trainer
 from gsl_models.training.fitting import make_trainer
@@ -60,7 +61,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=7)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
-
+    keep_freed_memory()  # as gslk does
     benchmark = load_dataset(args.dataset, args.root)
     benchmark.data.name = benchmark.name
     split = None if benchmark.split is None else benchmark.split(0)

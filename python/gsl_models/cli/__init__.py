@@ -8,6 +8,8 @@ from importlib import import_module
 
 import gsl_kernels as gk
 
+from ..memory import keep_freed_memory
+
 COMMANDS = [
     "demo",
     "fit",
@@ -31,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.configure(command)
         command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
+    keep_freed_memory()
     try:
         args.run(args)
     except KeyboardInterrupt:

@@ -106,15 +106,15 @@ class DGSLN(Model):
             state = conv.step(state, regularize)
             if depth == 0 or pooling != "hierarchical":
                 graph = state.graph
-            if pooling == "hierarchical":
+            if pooling != "hierarchical":
+                outputs.append(state.x.relu_())
+            elif depth < len(self.convs) - 1:
                 state = self.pools[depth].step(state, regularize, relu=True)
                 outputs.append(readout(state.x, state.layout))
-            else:
-                outputs.append(state.x.relu_())
-        if pooling == "global":
-            state = self.pools[0].step(state._replace(x=torch.cat(outputs, 1)), regularize)
         if pooling == "hierarchical":
-            summary = sum(outputs[1:], outputs[0])
+            summary = sum(outputs, readout(*self.pools[-1].keep(state, relu=True)[:2]))
+        elif pooling == "global":
+            summary = readout(*self.pools[0].keep(state._replace(x=torch.cat(outputs, 1)))[:2])
         else:
             summary = readout(state.x, state.layout)
         return Output(classify(summary), state.regularizer, graph, summary)

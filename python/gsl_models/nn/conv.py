@@ -40,7 +40,7 @@ class GCNLayer(nn.Module):
         """`normalized` comes from `gcn_norm`."""
         if x.layout == torch.strided and self.weight.shape[0] < self.weight.shape[1]:
             return torch.addmm(self.bias, normalized @ x, self.weight)  # gather the narrower side
-        return normalized @ matmul(x, self.weight) + self.bias
+        return (normalized @ matmul(x, self.weight)).add_(self.bias)
 
     def extra_repr(self) -> str:
         return "{}, {}".format(*self.weight.shape)

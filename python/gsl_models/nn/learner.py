@@ -1,6 +1,7 @@
 """DGSLN's structure learning: score, sparsify, fuse (Eq. 2 to 9)."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from ..features import matmul, to_dense
 from ..settings import unknown
 from .gates import Fusion
 from .regularizer import Regularizer
-from .sparsify import full_softmax, full_sparsemax
+from .sparsify import full_softmax, full_sparsemax, kept_softmax
 from .state import Layout, State
 
 SCORES: dict[str, Callable[[int], str | gk.scores.Score]] = {
@@ -105,17 +106,23 @@ class GraphLearner(nn.Module):
         rows = None if self.sample is None else layout.lowest_degree(self.sample)
         learned, total = self.learn(x, layout, rows), state.regularizer
         if regularize and self.regularizer is not None:
-            total = total + self.regularizer(learned, state.x, layout, rows)
+            whole = self.sparsifier != "knn"
+            total = total + self.regularizer(learned, state.x, layout, rows, whole)
         return state._replace(graph=self.fusion(learned, state.graph, x), regularizer=total)
 
     def learn(self, x: Tensor, layout: Layout, rows: Tensor | None = None) -> gk.Graph:
         """The learned graph S alone, from projected features."""
 
+        # Given `batch` alone, the op would search it for each row's range of keys.
+        graphs: dict[str, Any] = (
+            {} if layout.batch is None else {"batch": layout.batch, "key_ptr": layout.ptr}
+        )
+
         def select(k: int, rows: Tensor | None) -> gk.TopK:
-            return gk.topk(x, x, k, self.score, self.scale, batch=layout.batch, rows=rows)
+            return gk.topk(x, x, k, self.score, self.scale, rows=rows, **graphs)
 
         if self.sparsifier == "topk":
-            return select(self.k, rows).softmax()
+            return kept_softmax(select(self.k, rows))
         if self.sparsifier == "sparsemax":
             return full_sparsemax(select, layout, rows)
         return full_softmax(select, layout, rows, self.k if self.sparsifier == "knn" else None)

@@ -37,9 +37,14 @@ def best_nodes(score: Tensor, ratio: int | float, layout: Layout) -> tuple[Tenso
     return nodes, Layout(len(nodes), layout.edge_index[:, :0], batch, layout.num_graphs)
 
 
+def _positions(nodes: Tensor, size: int, absent: int) -> Tensor:
+    """The place in `nodes` of each of `size` nodes."""
+    places = torch.arange(len(nodes), device=nodes.device)
+    return nodes.new_full((size,), absent).scatter_(0, nodes, places)
+
+
 def _edges_among(nodes: Tensor, layout: Layout) -> Tensor:
-    position = nodes.new_full((layout.num_nodes,), -1)
-    position[nodes] = torch.arange(len(nodes), device=nodes.device)
+    position = _positions(nodes, layout.num_nodes, -1)
     source, target = (position.index_select(0, end) for end in layout.edge_index)
     kept = ((source | target) >= 0).nonzero().squeeze(1)
     return torch.stack((source.index_select(0, kept), target.index_select(0, kept)))
@@ -64,7 +69,7 @@ class _Gate(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         kept = active.index_select(0, nodes)
         score = logits.index_select(0, nodes).sigmoid_().to(x.dtype)
-        ctx.size, ctx.relu = x.shape, relu
+        ctx.size, ctx.relu = x.shape[0], relu
         ctx.save_for_backward(kept, score, weight, nodes)
         return kept * score[:, None], score
 
@@ -72,13 +77,15 @@ class _Gate(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor, grad_score: Tensor) -> tuple[Tensor | None, ...]:
         kept, score, weight, nodes = ctx.saved_tensors
-        rows = grad * kept
+        padded = kept.new_empty(len(nodes) + 1, kept.shape[1])
+        rows = torch.mul(grad, kept, out=padded[:-1])
         grad_logits = (rows.sum(1) + grad_score) * score * (1 - score)
         torch.mul(grad, score[:, None], out=rows)
         rows.addcmul_(grad_logits[:, None], weight.to(rows.dtype))
         if ctx.relu:
             torch.ops.aten.threshold_backward(rows, kept, 0, grad_input=rows)
-        grad_x = rows.new_zeros(ctx.size).index_add_(0, nodes, rows)
+        padded[-1] = 0  # what the dropped nodes read: a gather is faster than a fill and a scatter
+        grad_x = padded.index_select(0, _positions(nodes, ctx.size, len(nodes)))
         return grad_x, (grad_logits @ kept).to(weight.dtype), None, None, None, None
 
 
@@ -134,6 +141,13 @@ class GSLPool(nn.Module):
         return state if self.learner is None else self.learner.step(state, regularize)
 
     def _pool(self, state: State, relu: bool = False) -> tuple[State, Tensor, Tensor]:
+        x, layout, nodes, score = self.keep(state, relu)
+        if self.sampled:  # only the Fast form reads the given edges
+            layout.edge_index = _edges_among(nodes, state.layout)
+        return State(x, state.graph.subgraph(nodes), layout, state.regularizer), nodes, score
+
+    def keep(self, state: State, relu: bool = False) -> tuple[Tensor, Layout, Tensor, Tensor]:
+        """The kept nodes' features, layout, indices and scores, for when no layer needs edges."""
         x = to_dense(state.x)
         if x.dim() != 2 or x.shape[1] != len(self.weight):
             raise ValueError(f"x must have shape [nodes, {len(self.weight)}], got {list(x.shape)}")
@@ -141,10 +155,8 @@ class GSLPool(nn.Module):
         # Ranked before the sigmoid, which would round distinct scores to ties.
         logits = gk.scores.row_dot(active, self.weight.detach())
         nodes, layout = best_nodes(logits, self.ratio, state.layout)
-        if self.sampled:  # only the Fast form reads the given edges
-            layout.edge_index = _edges_among(nodes, state.layout)
         x, score = _Gate.apply(x, self.weight, active, logits, nodes, relu)
-        return State(x, state.graph.subgraph(nodes), layout, state.regularizer), nodes, score
+        return x, layout, nodes, score
 
     def extra_repr(self) -> str:
         return f"{len(self.weight)}, ratio={self.ratio}"

@@ -44,16 +44,23 @@ class Regularizer:
             raise unknown("reduction", self.reduction, REDUCTIONS)
 
     def __call__(
-        self, graph: gk.Graph, x: Tensor, layout: Layout, rows: Tensor | None = None
+        self,
+        graph: gk.Graph,
+        x: Tensor,
+        layout: Layout,
+        rows: Tensor | None = None,
+        normalized: bool = False,
     ) -> Tensor | float:
+        """`rows` are the scored nodes, and `normalized` says that each of their rows sums to 1."""
         terms = []
         if self.smoothness and self.divergence == "kl":
             terms.append((self.smoothness, _kl(graph, x)))
         elif self.smoothness:
             terms.append((2 * self.smoothness, graph.smoothness(to_dense(x))))
         if self.barrier:
-            degree = (graph.degree() + graph.T.degree()) / 2
-            terms.append((-self.barrier, degree.clamp_min(1e-12).log()))
+            degree = graph.T.degree()
+            degree = degree + 1 if normalized else (degree + graph.degree()).clamp_min(1e-12)
+            terms.append((-self.barrier, (degree / 2).log()))
         if self.frobenius:
             terms.append((self.frobenius / 2, graph.squared_norm()))
         if not terms:
