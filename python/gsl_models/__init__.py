@@ -1,15 +1,18 @@
 """Graph structure learning models on `gsl_kernels`, and a harness that trains them."""
 
 from . import plots
-from .models import DGSLN, GCN
+from .data.text import documents, vocabulary
+from .models import DGSLN, GCN, IDGL
 from .nn import GraphLearner, GSLConv, GSLPool, Regularizer, WithLearnedGraph
 from .settings import Settings
 from .tables import fit_table
 from .training import Checkpoint, Result, fit, load
+from .training.convergence import convergence
 
 __all__ = [
     "DGSLN",
     "GCN",
+    "IDGL",
     "Checkpoint",
     "GSLConv",
     "GSLPool",
@@ -18,8 +21,11 @@ __all__ = [
     "Result",
     "Settings",
     "WithLearnedGraph",
+    "convergence",
+    "documents",
     "fit",
     "fit_table",
     "load",
     "plots",
+    "vocabulary",
 ]

@@ -1,6 +1,6 @@
 """Data sets by name, their splits, and batches of graphs. Importing a module registers its own."""
 
-from . import citation, tabular, tu
+from . import citation, corpora, tabular, tu
 from .graphs import GraphSet
 from .registry import DATASETS, Benchmark, load_dataset, register_dataset
 from .splits import Split
@@ -11,6 +11,7 @@ __all__ = [
     "GraphSet",
     "Split",
     "citation",
+    "corpora",
     "load_dataset",
     "register_dataset",
     "tabular",

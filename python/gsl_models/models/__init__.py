@@ -4,6 +4,8 @@ from .base import Model, Output, Shape
 from .dgsln import DGSLN, DGSLNSettings
 from .gcn import GCN
 from .hgpsl import HGPSL
+from .idgl import IDGL
+from .idgl_settings import IDGLSettings
 from .registry import MODELS, ModelSpec, find_model, register
 from .sagpool import SAGPool
 from .topk import TopKModel
@@ -12,8 +14,10 @@ __all__ = [
     "DGSLN",
     "GCN",
     "HGPSL",
+    "IDGL",
     "MODELS",
     "DGSLNSettings",
+    "IDGLSettings",
     "Model",
     "ModelSpec",
     "Output",

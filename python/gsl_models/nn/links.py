@@ -1,0 +1,173 @@
+"""The learned graph of one IDGL pass: what it does to features, and what it adds to the loss.
+
+Requests on implicit graphs are gathered into few calls of `gk.evaluate`, since each call scores
+all pairs once, however many results it gives.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+import gsl_kernels as gk
+
+from .factored import Factored
+from .segments import graph_sums, positions
+from .state import Layout
+
+TINY = 1e-12
+BLOCK = 2**22
+"""The most entries of a node-by-anchor matrix that are held at once."""
+GROUPS = 16
+"""The most passes in one call of `gk.evaluate`, which takes a limited number of tensors."""
+
+Matrix = gk.Graph | Factored
+Requests = dict[str, Any]
+Results = dict[str, Tensor]
+
+
+def evaluate(groups: Sequence[Requests]) -> list[Results]:
+    """Each request replaced by its result."""
+    results = [dict(group) for group in groups]
+    for start in range(0, len(results), GROUPS):
+        chunk = results[start : start + GROUPS]
+        pending = [(r, name) for r in chunk for name in r if not isinstance(r[name], Tensor)]
+        values = gk.evaluate(*(r[name] for r, name in pending)) if pending else ()
+        for (result, name), value in zip(pending, values, strict=True):
+            result[name] = value
+    return results
+
+
+def _inverse(degree: Tensor) -> Tensor:
+    return 1 / degree.clamp_min(TINY)[:, None]
+
+
+class Penalty(NamedTuple):
+    """For each graph, `smoothness · ½ Σ A_ij ‖x_i - x_j‖² / n² - barrier · mean(log degree)
+    + frobenius · ‖A‖² / n²`. A term whose weight is 0 costs nothing."""
+
+    smoothness: float
+    barrier: float
+    frobenius: float
+    x: Tensor
+    layout: Layout
+
+    def requests(self, graph: Matrix) -> Requests:
+        """All that `total` needs but the degrees."""
+        wanted: Requests = {}
+        if self.smoothness:
+            wanted["smoothness"] = graph.lazy.smoothness(self.x)
+        if self.frobenius:
+            wanted["frobenius"] = graph.lazy.squared_norm()
+        return wanted
+
+    def total(self, results: Results, degree: Tensor) -> Tensor:
+        sizes = self.layout.sizes.clamp_min(1)
+        total = degree.new_zeros(len(sizes))
+        for name in ("smoothness", "frobenius"):
+            if name in results:
+                total = total + getattr(self, name) * graph_sums(results[name], self.layout)
+        total = total / sizes
+        if self.barrier:
+            total = total - self.barrier * graph_sums(degree.clamp_min(TINY).log(), self.layout)
+        return total / sizes
+
+
+@dataclass(eq=False)
+class Links:
+    """A graph A over all pairs of nodes, which acts as `diag(A1)⁻¹ A`.
+
+    Call `begin` for the first layer; then `finish`, on the results of `requests`, for the second.
+    """
+
+    graph: Matrix
+    """A. Its row sums normalise `used`."""
+    used: Matrix
+    """A as it carries messages."""
+    seen: Matrix
+    """A as the regulariser and the stopping rule see it. Only dropout sets the three apart."""
+    found: Results = field(init=False)
+    """The results of `begin`."""
+
+    def begin(self, values: Tensor, others: Requests) -> Tensor:
+        """The product with `values`. `others` are evaluated in the same pass."""
+        wanted = {"product": self.used.lazy @ values, "degree": self.graph.lazy.degree()}
+        (self.found,) = evaluate([wanted | others])
+        return self.found["product"] * _inverse(self.found["degree"])
+
+    def requests(self, values: Tensor, penalty: Penalty) -> Requests:
+        wanted = penalty.requests(self.seen) | {"product": self.used.lazy @ values}
+        if penalty.barrier and self.seen is not self.graph:
+            wanted["degree"] = self.seen.lazy.degree()
+        return wanted
+
+    def finish(self, results: Results, penalty: Penalty) -> tuple[Tensor, Tensor]:
+        """The product with the `values` of `requests`, and each graph's regulariser."""
+        degree = self.found["degree"]
+        total = penalty.total(results, results.get("degree", degree))
+        return results["product"] * _inverse(degree), total
+
+    def to_graph(self) -> gk.Graph:
+        """The normalised graph."""
+        graph = self.used.to_graph() if isinstance(self.used, Factored) else self.used
+        return graph.scale(_inverse(self.found["degree"])[:, 0])
+
+
+@dataclass(eq=False)
+class AnchorLinks(Links):
+    """A graph R from nodes to `anchors`, which acts as `diag(R1)⁻¹ R diag(Rᵀ1)⁻¹ Rᵀ`.
+
+    Its `Penalty` is over the anchors.
+    """
+
+    anchors: Tensor
+
+    def begin(self, values: Tensor, others: Requests) -> Tensor:
+        back = self.graph.T.lazy
+        wanted = {"product": back @ values, "columns": back.degree()}
+        (self.found,) = evaluate([wanted | others])
+        gathered = self.found["product"] * _inverse(self.found["columns"])
+        first = self.found
+        out = super().begin(gathered, {})
+        self.found = first | self.found
+        return out
+
+    def requests(self, values: Tensor, penalty: Penalty) -> Requests:
+        gathered = (self.graph.T @ values) * _inverse(self.found["columns"])
+        wanted = {"product": self.graph.lazy @ gathered}
+        if penalty.smoothness or penalty.frobenius:
+            wanted |= penalty.requests(self._between_anchors(penalty.layout))
+        return wanted
+
+    def finish(self, results: Results, penalty: Penalty) -> tuple[Tensor, Tensor]:
+        # The row sums of Rᵀ diag(R1)⁻¹ R are R's column sums.
+        return super().finish(results | {"degree": self.found["columns"]}, penalty)
+
+    def to_graph(self) -> gk.Graph:
+        """`diag(R1)⁻¹ R`, with each anchor in the column of its node."""
+        (anchor, node), weights = super().to_graph().to_edge_index()
+        edges = torch.stack((self.anchors[anchor], node))
+        return gk.Graph.from_edge_index(edges, weights, len(self.found["degree"]))
+
+    def _between_anchors(self, layout: Layout) -> Matrix:
+        """`Rᵀ diag(R1)⁻¹ R`."""
+        r, inverse = self.graph, _inverse(self.found["degree"])
+        if isinstance(r, Factored):
+            return Factored(r.right @ (r.left.T @ (inverse * r.left)), r.right)
+        # The graphs of a batch do not meet, so one product serves the j-th anchor of them all.
+        places = torch.arange(int(layout.sizes.max()), device=inverse.device)
+        blocks = places.split(max(BLOCK // len(inverse), 1))
+
+        def columns(block: Tensor) -> Tensor:
+            return r.T @ (inverse * (r @ (positions(layout)[:, None] == block).to(inverse.dtype)))
+
+        if len(blocks) == 1:
+            weights = columns(places)
+        else:
+            weights = torch.cat([checkpoint(columns, b, use_reentrant=False) for b in blocks], 1)
+        row, place = weights.detach().nonzero(as_tuple=True)
+        edges = torch.stack((layout.ptr[layout.graph_ids][row] + place, row))
+        return gk.Graph.from_edge_index(edges, weights[row, place], layout.num_nodes)
