@@ -44,8 +44,8 @@ class IDGLOutput(Output):
     def __post_init__(self) -> None:
         del self.graph  # so that the property below makes it, if it is ever wanted
 
-    @cached_property
-    def graph(self) -> gk.Graph | None:  # type: ignore[misc, override]
+    @cached_property  # type: ignore[misc]
+    def graph(self) -> gk.Graph | None:  # type: ignore[override]
         return self.make_graph()
 
 
