@@ -23,15 +23,30 @@ def count_levels(cells: Sequence[str]) -> Counter[str]:
     return counts
 
 
-def note_lookalikes(table: Table, name: str, counts: Counter[str]) -> None:
-    """Case can carry meaning, as in the genotypes AA, Aa and aa, so such values stay apart."""
-    commonest: dict[str, str] = {}
+def _case_has_meaning(spellings: Sequence[str]) -> bool:
+    """In short codes and inside words it may, as in the genotypes Aa and aa, or AaBb and AABb."""
+    word = _loose(spellings[0])
+    if len(word) <= 2 and word != "no":
+        return word != word.upper()
+    return any(s not in (s.lower(), s.upper(), s.title(), s.capitalize()) for s in spellings)
+
+
+def merge_lookalikes(table: Table, name: str, counts: Counter[str]) -> Counter[str]:
+    """Counts "Red", "red" and "red.", or "1" and "1.0", under their commonest spelling."""
+    groups: dict[str, list[str]] = {}
     for level, _ in counts.most_common():
-        other = commonest.setdefault(_loose(level), level)
-        if other != level:
-            where = table.at(as_text(table.columns[name]).index(level), name)
-            note(f"{where}: {quoted(level)} and {quoted(other)} count as different values")
-            return
+        groups.setdefault(_loose(level) or level, []).append(level)
+    merged, examples = counts.copy(), {}
+    for usual, *others in (group for group in groups.values() if len(group) > 1):
+        if _case_has_meaning([usual, *others]):
+            examples["count as different values"] = others[0], usual
+        else:
+            merged[usual] += sum(merged.pop(other) for other in others)
+            examples["count as one value; --categorical keeps them apart"] = others[0], usual
+    for verdict, (other, usual) in examples.items():
+        where = table.at(as_text(table.columns[name]).index(other), name)
+        note(f"{where}: {quoted(other)} and {quoted(usual)} {verdict}")
+    return merged
 
 
 def level_numbers(cells: Sequence[str], levels: Sequence[str]) -> np.ndarray:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .categories import count_levels, level_numbers, note_lookalikes
+from .categories import count_levels, level_numbers, merge_lookalikes
 from .numbers import MISSING, Numbers, is_number
 from .table import Column, Table, as_text, listed, note, quoted
 
@@ -43,15 +43,14 @@ def _is_numeric(column: Column) -> bool:
     return 2 * sum(is_number(cell.strip("()-")) for cell in sample) >= len(sample)
 
 
-def _numeric(name: str, values: np.ndarray) -> Feature | str:
-    """The column's feature, or the reason why it has none."""
+def _numeric(name: str, values: np.ndarray) -> Feature | str | None:
+    """The column's feature, the reason why it has none, or None if it is better read as text."""
     known = values[~np.isnan(values)]
     if not len(known):
         return "empty"
     if known.min() == known.max():
-        if len(known) == len(values):
-            return "constant"
-        return "constant where filled in"
+        # A column of ones and blanks is a flag.
+        return "constant" if len(known) == len(values) else None
     if len(values) >= 10 and (np.diff(values) == 1).all():
         return "a row counter"
     # One wild value must not flatten the others, so the extremes have no say in the scale.
@@ -71,8 +70,7 @@ def _categorical(table: Table, name: str, forced: bool) -> Feature | str:
         return "constant" if counts else "empty"
     if not forced and 2 * repeated < counts.total():
         return "text with too many different values"
-    note_lookalikes(table, name, common)
-    return Feature(name, levels=sorted(common))
+    return Feature(name, levels=sorted(common if forced else merge_lookalikes(table, name, common)))
 
 
 def choose_features(
@@ -81,9 +79,10 @@ def choose_features(
     """A feature for each of the columns `names` that can tell rows apart."""
     numbers, features, unused = Numbers(table), [], defaultdict(list)
     for name in names:
+        found = None
         if name not in categorical and _is_numeric(table.columns[name]):
             found = _numeric(name, numbers.read(name, _HINT))
-        else:
+        if found is None:
             found = _categorical(table, name, name in categorical)
         if isinstance(found, str):
             unused[found].append(quoted(name))
@@ -92,7 +91,7 @@ def choose_features(
     for reason, columns in unused.items():
         note(f"not using column {listed(columns)}: {reason}")
     if texts := [quoted(f.name) for f in features if f.levels and f.name not in categorical]:
-        note(f"reading the text in column {listed(texts)} as categories")
+        note(f"reading column {listed(texts)} as categories")
     if not features:
         raise ValueError(f"{table.source} has no column that can serve as a feature")
     return features

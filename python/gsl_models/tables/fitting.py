@@ -127,7 +127,7 @@ def fit_table(
         id: The column that names the rows; by default one called "id", if there is one.
         edges: A list of undirected edges between ids, with an optional column "weight".
         ignore: Columns to leave out.
-        categorical: Columns to read as categories, even if they hold numbers.
+        categorical: Columns, the label among them, whose every spelling or number is a category.
         unlabelled: A label that also means "no label".
         decimal: "." or ",", for a table that does not show which it uses.
         encoding: That of the text files, if it is not UTF-8.
@@ -148,7 +148,7 @@ def fit_table(
     if id == label:
         raise ValueError(f"column {quoted(label)} cannot be both the label and the id")
     ids = table.ids(id)
-    target, labels = read_labels(table, label, task, unlabelled)
+    target, labels = read_labels(table, label, task, unlabelled, label in categorical)
     columns = [name for name in table.columns if name not in (label, id, "", *ignore)]
     features = choose_features(table, columns, categorical)
     links = _given_edges(table, None if id is None else ids, edges, encoding)
@@ -177,8 +177,8 @@ def fit_table(
     def train(stage: int, split: Split, **changes: Any) -> Result:
         saving = [] if checkpoints is None else [Checkpoint(Path(checkpoints, CHECKPOINTS[stage]))]
         bar = progress and ("training", "training on all labels")[stage]
-        options = {"split": split, "progress": bar, "callbacks": [*saving, watcher]}
-        return fit(spec.name, data, seed, device, **options, **settings | changes)
+        changes |= {"split": split, "progress": bar, "callbacks": [*saving, watcher]}
+        return fit(spec.name, data, seed, device, **settings | changes)
 
     first = final = train(0, split)
     if target.classes:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .categories import count_levels, level_numbers, note_lookalikes
+from .categories import count_levels, level_numbers, merge_lookalikes
 from .numbers import MISSING, Numbers, is_number
 from .table import Table, as_text, listed, note, quoted
 
@@ -63,7 +63,7 @@ def _is_regression(table: Table, name: str, levels: list[str], labelled: int) ->
 
 
 def read_labels(
-    table: Table, name: str, task: str, unlabelled: str | None
+    table: Table, name: str, task: str, unlabelled: str | None, categorical: bool = False
 ) -> tuple[Target, np.ndarray]:
     """The target, and each row's class number (-1 if none) or scaled value (NaN if none)."""
     cells = as_text(table.columns[name])
@@ -71,6 +71,10 @@ def read_labels(
     blank = set(marks or _unlabelled(table, name, list(count_levels(cells))))
     cells = ["" if cell in blank else cell for cell in cells]
     table, counts = replace(table, columns=table.columns | {name: cells}), count_levels(cells)
+    if categorical:
+        task = "classification"
+    elif task != "regression":
+        counts = merge_lookalikes(table, name, counts)
     where, levels = f"{table.source}: column {quoted(name)}", sorted(counts)
     if len(levels) < 2:
         found = f"only the class {quoted(levels[0])}" if levels else "no labels"
@@ -87,7 +91,6 @@ def read_labels(
             f"{where} has {len(single):,} labels that occur once, so it looks like ids or free "
             "text. If these are classes, pass --set task=classification"
         )
-    note_lookalikes(table, name, counts)
     if single:
         rows = dict(zip(cells, table.rows, strict=True))
         named = listed([f"{quoted(level)} (row {rows[level]})" for level in single])

@@ -14,7 +14,7 @@ _CURRENCY = re.compile(r"^([+-]?)[$€£¥] ?| ?[$€£¥]$")
 _OTHER = {".": ",", ",": "."}
 _FORMS = {
     mark: re.compile(
-        rf"[+-]?(?=[{mark}]?\d)(\d*|[1-9]\d\d?([{other} '’])\d{{3}}(\2\d{{3}})*)"
+        rf"[+-]?(?=[{mark}]?\d)(\d*|[1-9]\d?\d?([{other} '’])\d{{3}}(\2\d{{3}})*)"
         rf"([{mark}]\d*)?([eE][+-]?\d+)?"
     )
     for mark, other in _OTHER.items()

@@ -1,0 +1,50 @@
+"""The figures hold what they claim to show."""
+
+import numpy as np
+import pytest
+import torch
+from torch_geometric.data import Data
+
+import gsl_models as gm
+from gsl_models import plots
+from gsl_models.plots import networks
+
+from . import samples
+
+
+def test_both_graphs_share_positions_and_are_coloured_by_class(fitted):
+    figure = plots.graphs(fitted)
+    before, after = (axes.collections[1] for axes in figure.axes)
+    assert np.array_equal(before.get_offsets(), after.get_offsets())
+    colours = after.get_facecolors()
+    assert np.array_equal(colours, np.tile(colours[:3], (samples.SIZE // 3, 1)))
+    assert len(np.unique(colours, axis=0)) == 3
+    assert [text.get_text().strip() for text in figure.legends[0].get_texts()] == fitted.classes
+
+
+def test_neighbours_are_those_of_the_learned_graph(fitted):
+    after = plots.neighbours(fitted, samples.ODD_IDS[1]).axes[1]
+    shown = {text.get_text() for text in after.texts if text.get_alpha() == 1}
+    assert shown == {fitted.ids[j] for j in plots.learned_matrix(fitted)[1].indices}
+
+
+def test_training_curves(fitted):
+    losses, scores = plots.training(fitted).axes
+    assert list(losses.lines[1].get_ydata()) == [epoch["val_loss"] for epoch in fitted.history]
+    assert scores.lines[1].get_ydata()[0] == fitted.baseline_score
+
+
+def test_a_large_result_is_sampled_and_says_so(monkeypatch):
+    monkeypatch.setattr(networks, "MOST_NODES", 10)
+    x = torch.randn(30, 3)
+    figure = plots.embedding(gm.fit("topk", Data(x=x, y=x[:, 0]), epochs=1))
+    assert len(figure.axes[0].collections[0].get_offsets()) == 10
+    assert "10 of 30 nodes" in figure.get_supxlabel()
+
+
+def test_a_graph_task_has_curves_but_no_picture_of_nodes():
+    graphs = [Data(x=torch.randn(3, 2), y=torch.tensor([i % 2])) for i in range(10)]
+    result = gm.fit("gcn", graphs, epochs=2)
+    assert len(plots.training(result).axes[0].lines[0].get_ydata()) == 2
+    with pytest.raises(ValueError, match="for node tasks"):
+        plots.graphs(result)

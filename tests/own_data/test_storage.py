@@ -1,0 +1,90 @@
+"""Saved models and checkpoints."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import gsl_models as gm
+from gsl_models.training import Trainer
+from gsl_models.training.checkpoint import OtherRunError
+
+from . import samples
+
+VERSION_1 = Path(__file__).with_name("fixtures") / "version1.pt"
+"""Users have files like it, so it is never written again. A new version gets a new file."""
+
+
+def test_a_version_1_file_opens_whole():
+    result = gm.load(VERSION_1)
+    assert (result.name, result.settings.hidden, result.settings.k) == ("topk", 4, 2)
+    assert result.ids == [*samples.ODD_IDS, "00009", "00010", "00011"]
+    assert result.classes == ["007", "=1+1", "rosé"]
+    assert len(result.history) == 30
+    assert result.data.edge_weight.tolist() == [0.5, 2, 0.5, 2]
+    rows = {"id": ["a", "b"], "length": [0.2, None], "mass": [5100, 1900], "colour": ["red", ""]}
+    found = torch.cat((result.predict()[:2], result.predict(rows)))
+    expected = [
+        [0.9858, 0.014, 0.0002],
+        [0.0042, 0.0019, 0.9939],
+        [0.9843, 0.0155, 0.0002],
+        [0.0052, 0.0026, 0.9922],
+    ]
+    torch.testing.assert_close(found, torch.tensor(expected), atol=1e-4, rtol=0)
+
+
+def test_a_file_holds_only_plain_values(fitted, tmp_path):
+    fitted.save(tmp_path / "model.pt")
+    content = torch.load(tmp_path / "model.pt", weights_only=True)
+    assert content["version"] == 1
+    torch.save(content | {"version": 2}, tmp_path / "model.pt")
+    with pytest.raises(ValueError, match=r"format version 2.*upgrade"):
+        gm.load(tmp_path)
+
+
+def test_a_damaged_or_foreign_file_is_refused(tmp_path):
+    whole, path = VERSION_1.read_bytes(), tmp_path / "model.pt"
+    weights = gm.load(VERSION_1).model.encode.weight.detach().numpy().tobytes()
+    for damaged in (b"", whole[:-100], whole.replace(weights, weights[::-1])):
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match="is not a saved model, or is damaged"):
+            gm.load(path)
+    for foreign in (torch.nn.Linear(1, 1), {"weights": 1}):
+        torch.save(foreign, path)
+        with pytest.raises(ValueError, match="is not a saved model"):
+            gm.load(path)
+
+
+def test_a_failed_save_leaves_the_earlier_file(fitted, tmp_path, monkeypatch):
+    def fill_the_disk(content, file):
+        file.write(b"half")
+        raise OSError("no space left")
+
+    path = tmp_path / "model.pt"
+    path.write_bytes(b"earlier")
+    monkeypatch.setattr(torch, "save", fill_the_disk)
+    with pytest.raises(OSError, match="no space"):
+        fitted.save(path)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"earlier"]
+
+
+@pytest.mark.parametrize("stop", [12, 24], ids=["first run", "run on all labels"])
+def test_an_interrupted_run_resumes_to_the_same_model(fitted, table, tmp_path, monkeypatch, stop):
+    run_epoch, epochs = Trainer.run_epoch, []
+
+    def counted(trainer):
+        epochs.append(len(trainer.history))
+        if len(epochs) == stop:
+            raise KeyboardInterrupt
+        run_epoch(trainer)
+
+    monkeypatch.setattr(Trainer, "run_epoch", counted)
+    monkeypatch.setattr(gm.Checkpoint.__init__, "__defaults__", (0.0,))
+    options = {"epochs": 20, "checkpoints": tmp_path, "device": "cpu"}
+    with pytest.raises(KeyboardInterrupt):
+        gm.fit_table(table, "kind", **options)
+    with pytest.raises(OtherRunError):
+        gm.fit_table(table, "kind", **options, lr=0.5)
+    resumed = gm.fit_table(table, "kind", **options)
+    assert epochs[stop] == epochs[stop - 1] > 0
+    assert torch.equal(resumed.predict(), fitted.predict())
