@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
-from .._checks import accumulator
 from .._products import aggregate, edge_pairs, ones_column, pair_gradients
 from .._select import select
 from ..backends.base import Edges, Selection
@@ -132,12 +131,12 @@ class RingAggregate(Function):
     ) -> Tensor:
         ctx.ring, ctx.backend = ring, backend
         ctx.save_for_backward(weights, indices, value)
-        rows = indices.shape[:-1]
-        out = value.new_zeros((*rows, value.shape[-1]), dtype=accumulator(value.dtype))
+        out: Any = None
 
         def visit(start: int, block: Sequence[Tensor]) -> Sequence[Tensor]:
+            nonlocal out
             edges = _edges_into(indices, start, block[0])
-            out.add_(aggregate(weights, block[0], edges, rows, backend))
+            out = _add(out, aggregate(weights, block[0], edges, indices.shape[:-1], backend))
             return ()
 
         ring.circulate((value,), visit)

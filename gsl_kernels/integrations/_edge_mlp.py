@@ -8,12 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 from torch_geometric.nn import MLP, Linear
 
-from .._checks import accumulator, autocast_dtype
+from .._checks import accumulator, autocast_dtype, cast
 from .._products import aggregate
 from ..backends.base import Edges
+
+COORDINATES = 8
+"""Up to this many features, offsets are taken before the layer instead. The shortcut saves least
+there, and would round away the offsets of points far from the origin."""
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -39,18 +43,25 @@ def _split(network: Any) -> tuple[Any, nn.Module] | None:
     return head[0], shallow
 
 
+def _sum_of_ends(source: Tensor, target: Tensor, edges: Tensor, backend: str) -> Tensor:
+    """`source[j] + target[i]` on each edge, with no gathered copy of either."""
+    rows, ends = torch.cat((source, target)), torch.stack((edges[0], edges[1] + len(source)), 1)
+    total = aggregate(rows.new_ones(ends.shape), rows, Edges(None, ends), [len(ends)], backend)
+    return cast(total, rows.dtype)
+
+
 def edge_messages(
     network: Any, source: Tensor, target: Tensor, edges: Tensor, backend: str
-) -> Tensor | None:
-    """`network([x_i, x_j - x_i])` on each edge, or None where the shortcut does not suit."""
+) -> Tensor:
+    """`network([x_i, x_j - x_i])` on each edge."""
+    d = source.shape[1]
     # In half precision, the difference of two rounded products would lose the neighbours' offsets.
     exact = source.dtype == target.dtype == accumulator(source.dtype) and not autocast_dtype(source)
-    if not exact or torch.compiler.is_compiling() or (parts := _split(network)) is None:
-        return None
+    parts = _split(network) if exact and d > COORDINATES else None
+    if parts is None or parts[0].weight.shape[1] != 2 * d:
+        source, target = pad(source, (d, 0)), torch.cat((target, -target), 1)
+        return network(_sum_of_ends(source, target, edges, backend))
     first, rest = parts
-    if first.weight.shape[1] != 2 * source.shape[1]:
-        return None
     own, offset = first.weight.chunk(2, 1)
-    rows = torch.cat((linear(source, offset), linear(target, own - offset, first.bias)))
-    ends = torch.stack((edges[0], edges[1] + len(source)), 1)
-    return rest(aggregate(rows.new_ones(ends.shape), rows, Edges(None, ends), [len(ends)], backend))
+    source, target = linear(source, offset), linear(target, own - offset, first.bias)
+    return rest(_sum_of_ends(source, target, edges, backend))

@@ -54,11 +54,12 @@ class DynamicEdgeConv(EdgeConv):
         edges = nearest(
             x[0], x[1], self.k, batch_x, batch_y, False, self.backend, query_first=False
         )
-        full = edges.shape[1] == x[1].shape[0] * self.k
-        if type(self) is DynamicEdgeConv and not (self.explain or has_hooks(self)):
+        eager = not torch.compiler.is_compiling()  # a trace does not know the number of edges
+        full = eager and edges.shape[1] == x[1].shape[0] * self.k
+        plain = eager and type(self) is DynamicEdgeConv and not (self.explain or has_hooks(self))
+        if plain and x[0].is_floating_point():
             messages = edge_messages(self.nn, x[0], x[1], edges, self.backend)
-            if messages is not None:
-                return self.aggregate(messages, edges[1], None, x[1].shape[0], full)
+            return self.aggregate(messages, edges[1], None, x[1].shape[0], full)
         # propagate_type: (x: PairTensor, full: bool)
         return self.propagate(edges, x=x, full=full)
 

@@ -10,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, masking_uti
 
 from .. import _checks as checks
 from .. import backends
-from ._attend import Mask, Ranges, Rows, attend, merge_heads, row_slices, split_padding
+from ._attend import Mask, Ranges, Rows, attend, can_inspect, merge_heads, row_slices, split_padding
 from ._deferred import Deferred
 
 __all__ = ["register"]
@@ -82,25 +82,34 @@ def _mask(
     common |= {"batch_size": batch_size, "device": device, "use_vmap": options.get("use_vmap")}
     whole: dict[str, Any] = {"q_length": q_length, "q_offset": q_offset, "dtype": dtype, **common}
     eager = partial(masking_utils.eager_mask, attention_mask=attention_mask, **whole)
-    if q_length == 1:  # a step of decoding: the mask is one row
-        return eager()
+    compiling = torch.compiler.is_compiling()
+    causal = mask_function is masking_utils.causal_mask_function
+    unlimited = mask_function is masking_utils.bidirectional_mask_function
+    if q_length == 1:  # a step of decoding: the mask is one row, and most often only padding
+        unlimited |= causal and isinstance(q_offset, int) and q_offset + 1 >= kv_offset + kv_length
+        if compiling or not unlimited:
+            return eager()
 
     def pattern(rows: slice) -> Any:
         lengths = {"q_length": rows.stop - rows.start, "q_offset": q_offset + rows.start}
         return masking_utils.sdpa_mask(allow_is_causal_skip=False, **lengths, **common)
 
-    compiling = torch.compiler.is_compiling()
     ranges: Ranges | None = None
     masks: list[Mask] = []
-    if mask_function is masking_utils.causal_mask_function:
+    if causal and not unlimited:
         ranges = Ranges.causal(q_length, device, q_offset - kv_offset)
-    elif mask_function is not masking_utils.bidirectional_mask_function:
+    elif not unlimited:
         ranges = None if compiling else _find_ranges(Rows(pattern), batch_size, q_length, kv_length)
         masks = [Rows(pattern)] if ranges is None else []
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if padding is not None:
-        unpadded, holes = split_padding(padding[:, kv_offset : kv_offset + kv_length].bool())
-        ranges, masks = unpadded if ranges is None else ranges.within(unpadded), masks + holes
+        padding = padding[:, kv_offset : kv_offset + kv_length].bool()
+    if padding is not None and not (can_inspect(padding) and bool(padding.all())):
+        if q_length == 1:
+            masks = [padding[:, None, None]]
+        else:
+            unpadded, holes = split_padding(padding)
+            ranges, masks = unpadded if ranges is None else ranges.within(unpadded), masks + holes
     if compiling:  # the subclass cannot be traced
         return _Rules(ranges, masks)
 

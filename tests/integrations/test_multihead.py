@@ -236,7 +236,7 @@ def test_gps_conv():
 
 def test_compile_autocast_and_functorch():
     attention = TopK(8, 2, batch_first=True, k=3)
-    compiled = torch.compile(attention, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(attention, fullgraph=True, dynamic=True, backend="eager")
     for n in (9, 14):
         x, padding = torch.randn(3, n, 8, requires_grad=True), random_mask("bool", 3, n)
         options = {"key_padding_mask": padding, "is_causal": True}

@@ -20,6 +20,7 @@ from torch_geometric.transforms import Center, Compose
 
 import gsl_kernels as gk
 from gsl_kernels import reference
+from gsl_kernels.integrations import _edge_mlp
 from gsl_kernels.integrations.pyg import DynamicEdgeConv, KNNGraph
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -125,7 +126,8 @@ def hooked():
         hooked,
     ],
 )
-def test_splitting_the_first_layer_changes_no_network(make):
+def test_splitting_the_first_layer_changes_no_network(make, monkeypatch):
+    monkeypatch.setattr(_edge_mlp, "COORDINATES", 0)
     conv, x = DynamicEdgeConv(make(), 4).double(), torch.randn(20, 3).double().requires_grad_()
     conv(x)  # a lazy layer takes its shape
     static = EdgeConv(torch.nn.Identity())
@@ -138,6 +140,22 @@ def test_splitting_the_first_layer_changes_no_network(make):
         for out, layer in zip(outs, (conv, static), strict=True)
     )
     assert_close(*grads)
+
+
+@pytest.mark.parametrize(("dtype", "origin"), [(torch.float32, 300_000), (torch.float16, 200)])
+def test_offsets_survive_far_from_the_origin(dtype, origin):
+    conv = DynamicEdgeConv(torch.nn.Linear(6, 4), 4).to(dtype)
+    conv.nn.weight.data[:, :3] = 0
+    x = (torch.randn(50, 3) + origin).to(dtype)
+    assert_close(conv(x), conv(x - origin))
+
+
+def test_dynamic_edge_conv_compiles_whole_with_a_batch():
+    conv = DynamicEdgeConv(MLP([6, 4], norm=None), 4)
+    compiled = torch.compile(conv, fullgraph=True, dynamic=True, backend="eager")
+    for sizes in ([9, 2], [7, 8]):
+        x = torch.randn(sum(sizes), 3)
+        assert_close(compiled(x, ids(sizes)), conv(x, ids(sizes)))
 
 
 def test_knn_graph_transform():

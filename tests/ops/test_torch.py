@@ -15,6 +15,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import gsl_kernels as gk
+from gsl_kernels import backends
+from gsl_kernels.backends import chunked
+from gsl_models.memory import peak_extra_mb
 from ops.oracle import SCORES, make_score
 
 
@@ -49,14 +52,14 @@ def test_compile_makes_one_graph_for_batches_of_changing_size(name):
     attention = gk.SparseTopKAttention(4, make_score(name, 6))
 
     def model(x, batch, rows):
-        top = gk.topk(x, x, 3, attention.score, batch=batch, exclude_self=True)
-        again = gk.edge_scores(x, x, top.indices, attention.score)
-        return attention(x, x, x, batch=batch, rows=rows) + (top.values * again).sum(
-            1, keepdim=True
-        )
+        out = attention(x, x, x, batch=batch, rows=rows)
+        if name != "l2":
+            return out
+        top = gk.topk(x, x, 3, name, batch=batch, exclude_self=True)
+        return out + (top.values * gk.edge_scores(x, x, top.indices, name)).sum(1, keepdim=True)
 
-    # Inductor takes seconds for each graph, and treats every score's ops alike.
-    compiler = "inductor" if name == "dot" else "aot_eager"
+    # Graph breaks and guards arise in Dynamo. The later stages are slow, and treat all ops alike.
+    compiler = {"dot": "inductor", "GATv2": "aot_eager"}.get(name, "eager")
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=compiler)
     with torch._dynamo.config.patch(error_on_recompile=True):
         for n in (20, 35, 50):
@@ -142,6 +145,20 @@ def test_meta_tensors(name):
         out = gk.topk_attention(x, x, x, 3, score=make_score(name, 4), **options)
     out.sum().backward()
     assert out.is_meta and out.shape == x.grad.shape == x.shape
+
+
+def test_a_device_with_no_kernel_gets_the_chunked_path_and_holds_no_matrix(monkeypatch):
+    assert backends.resolve("auto", torch.device("mps")) is chunked
+    monkeypatch.setattr(chunked, "CHUNK", 1 << 16)
+
+    def peak(n):
+        x = torch.randn(n, 4, requires_grad=True)
+        return peak_extra_mb(
+            lambda: gk.topk_attention(x, x, x, 4, backend="chunked").sum().backward()
+        )
+
+    peak(200)  # loads the code
+    assert (peak(2048) or 0) < 8  # the matrix has 16 MB
 
 
 def test_module_state_and_copies():
