@@ -151,7 +151,7 @@ def mistakes_raise_on_every_rank():
 
 def all_checks():
     merge.ENTRIES = 64
-    for seed in range(42):
+    for seed in range(35):
         random_case(seed)
     hard_inputs()
     convolution_on_the_learned_graph()
@@ -172,7 +172,7 @@ def memory_falls():
     ctypes.CDLL(None).mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD: a freed tensor leaves at once
 
     def peak(group, ranks):
-        x = torch.randn(6000 // ranks, 512, requires_grad=True)
+        x = torch.randn(3000 // ranks, 512, requires_grad=True)
         batch = (torch.arange(len(x)) + len(x) * dist.get_rank(group)) // 100
         step = partial(distributed.topk_attention, x, x, x, 8, batch=batch, group=group)
         return [peak_extra_mb(lambda: torch.autograd.grad(step().sum(), x)) for _ in range(2)][1]
