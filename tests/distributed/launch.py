@@ -23,6 +23,7 @@ def free_port():
 
 
 def _rank(function, environment, join):
+    gc.freeze()  # or each collection walks, and so copies, all that the server imported
     os.environ.update(environment)
     torch.set_num_threads(1)
     torch.manual_seed(0)
