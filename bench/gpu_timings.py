@@ -25,6 +25,7 @@ KNN_SHAPE = (16_384, 100_000, 128)
 KNN_TARGETS_MS = {8: 1.3, 16: 2.0, 32: 2.4}
 ATTENTION_NODES = 32_768
 ATTENTION_TARGETS = {"dense top-k": 10, "sparsemax": 30}
+THRESHOLD_NODES = 20_000
 MILLION = 1_000_000
 
 Methods = dict[str, Callable[[], Any]]
@@ -132,9 +133,41 @@ def attention_case(dtype: torch.dtype) -> Case:
     return name, training(methods, ATTENTION_NODES, dtype), ATTENTION_TARGETS
 
 
+def implicit_graph(z: Tensor, x: Tensor) -> Tensor:
+    graph = gk.threshold_graph(z, z, 0.0, "dot", store=False, backend="triton")
+    product, degree = gk.evaluate(graph.lazy @ x, graph.lazy.degree())
+    return product / degree[:, None]
+
+
+def dense_graph(z: Tensor, x: Tensor) -> Tensor:
+    graph = (z @ z.T).relu()
+    return graph @ x / graph.sum(1, keepdim=True)
+
+
+def threshold_case() -> Case:
+    inputs = [randn(THRESHOLD_NODES, d).requires_grad_() for d in (64, 16)]
+    methods = {"triton": implicit_graph, "dense": dense_graph}
+    steps: Methods = {name: partial(training_step, f, inputs) for name, f in methods.items()}
+    return f"threshold graph times 16 columns, with gradients, n={THRESHOLD_NODES}, d=64", steps, {}
+
+
+def words_case() -> Case:
+    """Features as sparse as Cora's."""
+    words = (torch.rand(THRESHOLD_NODES, 1433, device=DEVICE) < 0.0127).float()
+    x = randn(THRESHOLD_NODES, 16)
+    methods: Methods = {
+        "triton": partial(implicit_graph, words.to_sparse_csr(), x),
+        "triton on dense features": partial(implicit_graph, words, x),
+        "dense": partial(dense_graph, words, x),
+    }
+    return f"threshold graph times 16 columns, n={THRESHOLD_NODES}, 18 of 1,433 words", methods, {}
+
+
 def cases() -> Iterator[Case]:
     yield from map(knn_case, KNN_TARGETS_MS)
     yield from map(attention_case, (torch.bfloat16, torch.float32))
+    yield threshold_case()
+    yield words_case()
     x = randn(ATTENTION_NODES, 64)
     inputs = {
         "random": x,
@@ -188,7 +221,7 @@ def compare() -> bool:
     worked = True
     for case, methods, targets in cases():
         times = {name: measure(case, name, function) for name, function in methods.items()}
-        worked &= all(times[name] for name in BACKENDS)
+        worked &= all(times[name] for name in BACKENDS if name in times)
         for peer, target in targets.items():
             if peer == "ms":
                 record(case, "target", value=target, unit="ms")
@@ -202,9 +235,10 @@ def compare() -> bool:
 def variants() -> Iterator[tuple[str, str, Callable[[], Any]]]:
     """Each candidate of the tuning table, with the others at their defaults."""
     default = tuning.current(DEVICE)
-    for case, methods, _ in (knn_case(8), knn_case(32), attention_case(torch.bfloat16)):
+    selects = knn_case(8), knn_case(32), attention_case(torch.bfloat16)
+    for case, methods, _ in (*selects, threshold_case()):
         for field, values in tuning.CANDIDATES.items():
-            for value in values:
+            for value in values if (field == "sweep") == case.startswith("threshold") else ():
                 tuned = tuning.forced(default._replace(**{field: value}))
                 label = str(value if isinstance(value, int) else tuple(value))
                 label += "*" * (value == getattr(default, field))

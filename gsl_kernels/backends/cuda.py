@@ -16,10 +16,18 @@ from torch import Tensor
 from . import triton
 from .base import Edges, Selection
 from .cpu import DTYPES, PAIRS, address
-from .triton import edge_pairs, operands, screen, tuning
+from .triton import edge_pairs, operands, screen, sparse_products, sweep, tuning
 from .triton.job import Job
 
-__all__ = ["describe", "edge_pairs", "edge_sum", "runs_on_host", "select"]
+__all__ = [
+    "describe",
+    "edge_pairs",
+    "edge_sum",
+    "runs_on_host",
+    "select",
+    "sparse_products",
+    "sweep",
+]
 
 MAX_FEATURES = 128
 MAX_KEPT = 64

@@ -21,7 +21,9 @@ import pytest
 import torch
 from triton.runtime.jit import JITFunction
 
+import gsl_kernels as gk
 from gpu.ahead_of_time import compiling, dump
+from gpu.programs import NAMES, Programs, bag_of_words
 from gsl_kernels.backends import triton as backend
 from gsl_kernels.backends.base import Edges, Selection
 from gsl_kernels.backends.triton import tuning
@@ -66,6 +68,31 @@ def products(pair, term, dtype, d, n=5000, listed=False):
     backend.edge_sum(term, scores, x, x, edges, False, [n, d])
 
 
+def tiles(*names, dtype=torch.float32, n=100, m=90, **numbers):
+    for name in names:
+        programs = Programs(n, m, 64, dtype, "meta")
+        programs.run(backend, getattr(programs, name)(**numbers))
+
+
+def csr_products():
+    x, index = bag_of_words(50, 40, device="meta"), meta(500, dtype=torch.int64)
+    for weight in (None, meta(500)):
+        backend.sparse_products(x, x, index, index, weight)
+
+
+def learned_graphs():
+    """One pass, and its backward pass, as long as IDGL's: two graphs and all the regularisers."""
+    # On the CPU: a registered op would not call a back end for meta tensors.
+    z, first, x, scale = (torch.ones(300, *d).requires_grad_() for d in ([64], [128], [16], []))
+    with mock.patch("gsl_kernels.tiles.sweep.resolve", return_value=backend):
+        a, b = (gk.threshold_graph(y, y, 0.1, store=False) for y in (z, first))
+        results = gk.evaluate(
+            (a + b).dropout(0.5, 1).scale(scale).lazy @ x,
+            *(a.lazy.degree(), a.lazy.smoothness(first), a.lazy.squared_distance(b)),
+        )
+        sum(y.sum() for y in results).backward()
+
+
 CASES = {
     "nearest neighbours": functools.partial(select, "l2", torch.bfloat16, 128, 16),
     "wide ragged batch": functools.partial(
@@ -77,6 +104,11 @@ CASES = {
     "additive": functools.partial(select, "none", torch.float32, 0, 8, spans=True, biases=True),
     "attention's products": functools.partial(products, "dot", "copy", torch.bfloat16, 64),
     "listed products": functools.partial(products, "l1", "sign", torch.float32, 3, listed=True),
+    "threshold": functools.partial(tiles, "thresholded"),
+    "every step": functools.partial(tiles, *NAMES),
+    "double threshold": functools.partial(tiles, "thresholded", dtype=torch.float64),
+    "learned graphs": learned_graphs,
+    "CSR products": csr_products,
 }
 
 
@@ -104,8 +136,9 @@ def test_kernels_fit(case, arch):
 @architectures
 @pytest.mark.parametrize("field", tuning.CANDIDATES)
 def test_tuning_candidates_fit(field, arch):
+    case = "threshold" if field == "sweep" else "nearest neighbours"
     for value in tuning.CANDIDATES[field]:
-        for kernel in compile_case("nearest neighbours", arch, **{field: value}):
+        for kernel in compile_case(case, arch, **{field: value}):
             check_kernel(kernel, arch, SHARED_BYTES[90])
 
 
@@ -115,12 +148,19 @@ def test_two_blocks_of_the_second_pass_share_a_hopper_multiprocessor():
     assert 2 * hits.usage["REG"] * 32 * tuning.HOPPER.hits.warps <= 1 << 16
 
 
-@pytest.mark.parametrize("case", ["nearest neighbours", "attention's products"])
+OTHER_SIZES = {
+    "nearest neighbours": [{"n": n, "m": 3 * n + 50_000} for n in (777, 4096, 1_000_001)],
+    "attention's products": [{"n": n} for n in (777, 4096, 1_000_001)],
+    "threshold": [{"n": 1, "m": 4096, "eps": 0.0, "p": 0.9}, {"n": 50_001, "m": 1, "eps": -7.0}],
+}
+
+
+@pytest.mark.parametrize("case", OTHER_SIZES)
 def test_other_sizes_compile_nothing_new(case):
     before = {kernel.kernel.hash for kernel in compile_case(case, 90)}
     with compiling(90) as kernels, tuning.forced(tuning.HOPPER):
-        for n in (777, 4096, 1_000_001):
-            CASES[case](**({"n": n, "m": 3 * n + 50_000} if "neighbours" in case else {"n": n}))
+        for sizes in OTHER_SIZES[case]:
+            CASES[case](**sizes)
     assert {kernel.kernel.hash for kernel in kernels} <= before
 
 
@@ -135,6 +175,7 @@ def test_the_cases_launch_every_kernel():
         for name, value in vars(module).items()
         if isinstance(value, JITFunction) and name.endswith("_kernel")
     }
+    defined.add("sweep_kernel")  # written for each program
     assert defined == {kernel.name for case in CASES for kernel in compile_case(case, 90)}
 
 

@@ -6,11 +6,21 @@ from torch import Tensor
 
 from ..base import Selection
 from . import additive, screen, stream, tuning
+from .csr import sparse_products
 from .job import Job, is_large
 from .launch import INTERPRETED
 from .sparse import edge_pairs, edge_sum
+from .tiles import sweep
 
-__all__ = ["describe", "edge_pairs", "edge_sum", "runs_on_host", "select"]
+__all__ = [
+    "describe",
+    "edge_pairs",
+    "edge_sum",
+    "runs_on_host",
+    "select",
+    "sparse_products",
+    "sweep",
+]
 
 
 def describe() -> str:

@@ -62,7 +62,7 @@ def add_pair_tile(
     EVEN: tl.constexpr,
 ) -> tl.tensor:
     """`add_pairs` of every query with every key, for two vectors of pointers."""
-    if PAIR == "dot" and total.dtype == tl.float32:
+    if PAIR == "dot" and total.dtype == tl.float32 and DEPTH >= 16:
         for start in range(0, d, DEPTH):
             a = load_features(queries, start, d, DEPTH, tl.float32, EVEN)
             b = load_features(keys, start, d, DEPTH, tl.float32, EVEN)

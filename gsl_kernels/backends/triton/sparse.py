@@ -93,7 +93,7 @@ def edge_pairs(
 
 
 @triton.jit
-def _terms(
+def edge_terms(
     weights: tl.tensor,
     real: tl.tensor,
     sources: tl.tensor,
@@ -151,7 +151,9 @@ def segments_kernel(
         real = (cols >= 0) & (cols < m)
         sources = source + (first_source + tl.where(real, cols, 0)) * d
         weights = tl.load(weight + edges, mask=live, other=0.0)
-        total += _terms(weights, real, sources, target + own[:, None] * d, start, d, TERM, DEPTH)
+        total += edge_terms(
+            weights, real, sources, target + own[:, None] * d, start, d, TERM, DEPTH
+        )
     features = start + tl.arange(0, DEPTH)[None, :]
     wanted = (at < rows)[:, None] & (features < d)
     tl.store(out + at[:, None] * d + features, tl.sum(total, 1), mask=wanted)
@@ -182,7 +184,9 @@ def scatter_kernel(
         to, origin = origin, to
     weights = tl.load(weight + edges, mask=real, other=0.0)
     for start in range(0, d, DEPTH):
-        terms = _terms(weights, real, source + origin * d, target + to * d, start, d, TERM, DEPTH)
+        terms = edge_terms(
+            weights, real, source + origin * d, target + to * d, start, d, TERM, DEPTH
+        )
         features = start + tl.arange(0, DEPTH)[None, :]
         wanted = real[:, None] & (features < d)
         tl.atomic_add(out + to[:, None] * d + features, terms, mask=wanted, sem="relaxed")

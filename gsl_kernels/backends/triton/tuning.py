@@ -44,6 +44,12 @@ class Tuning(NamedTuple):
     sample_cost: int = 256
     """Rescoring a candidate costs about this many screened pairs."""
     spare_candidates: int = 256
+    panel_bytes: int = 64 << 20
+    """Sparse keys that fit this when dense are spread out in full, which saves a search."""
+    sweep_lanes: int = 1
+    """Terms that the tile loop adds side by side. More would let layouts decide a score's bits."""
+    sweep_dot: int = 16
+    """Its features in a step of a float32 inner product. From 16, a step is a matrix product."""
 
     stream_dot: Tile = Tile(32, 64, 16, 4, 2)
     stream: Tile = Tile(16, 128, 4, 4)
@@ -57,6 +63,8 @@ class Tuning(NamedTuple):
     edge_pairs: Tile = Tile(64, 1, 64, 4)
     segments: Tile = Tile(4, 8, 64, 2)
     scatter: Tile = Tile(64, 1, 64, 4)
+    csr: Tile = Tile(32, 8, 1, 4)
+    sweep: Tile = Tile(32, 32, 32, 4)
 
 
 AMPERE = Tuning()
@@ -78,6 +86,10 @@ INTERPRETER = Tuning(
     edge_pairs=Tile(2048, 1, 64, 4),
     segments=Tile(256, 16, 64, 4),
     scatter=Tile(2048, 1, 64, 4),
+    csr=Tile(1024, 16, 1, 4),
+    sweep=Tile(64, 64, 16, 4),
+    sweep_lanes=32,
+    sweep_dot=8,  # NumPy's matrix product of a transpose has other bits
 )
 """The interpreter's time goes by operations, not elements."""
 
@@ -93,6 +105,7 @@ CANDIDATES: dict[str, list[Tile] | list[int]] = {
     "bins": [Tile(128, 64, 128, 4, 3), Tile(128, 64, 128, 8, 3), Tile(256, 64, 128, 8, 3)],
     "rescore": [Tile(1, 32, 64, 2), Tile(1, 32, 128, 4)],
     "sample_cost": [64, 256, 1024],
+    "sweep": [Tile(32, 32, 32, 4), Tile(32, 32, 32, 8), Tile(64, 32, 32, 8)],
 }
 
 _forced: list[Tuning] = []

@@ -1,0 +1,91 @@
+"""The tile loop: a program of `gsl_kernels.tiles` as one fused kernel.
+
+`source` writes it from the steps in `entries` and `outputs`, which work on a `window` of pairs.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ....tiles.formula import OUTPUTS, PAIRS, PRODUCTS, sparse_sides
+from ....tiles.program import Step
+from ...base import Sweep
+from .. import tuning
+from ..csr import Panel, panel_of, rows_of
+from ..launch import cdiv, launch
+from .source import Fixed, bind, kernel_for
+
+_FUNCTIONS = {
+    **{"row_id": "row", "col_id": "col", "sum": "total"},
+    **dict.fromkeys(("dot", "l2", "l1"), "pair"),
+    **dict.fromkeys(PRODUCTS, "product"),
+}
+"""For the ops whose function has another name."""
+
+
+class _Operands:
+    """What each step's function takes, after the window, its args and its result."""
+
+    def __init__(self, job: Sweep, tuned: tuning.Tuning) -> None:
+        self.job, self.tile = job, tuned.sweep
+        self.lanes, self.dot_depth = tuned.sweep_lanes, tuned.sweep_dot
+        self.panels: dict[tuple[int, ...], Panel] = {}
+
+    def __call__(self, step: Step) -> list[Any]:
+        op, data = step.op, [self.job.tensors[i] for i in step.data]
+        if op in ("number", "add", "kept"):
+            return [Fixed(1) if step.number == 1 else float(step.number)]
+        if op in ("dot", "l2", "l1"):
+            return self._pair(op, data)
+        if op in PRODUCTS:
+            x, own, depth = data[0], data[-1], max(self.tile.narrowed(data[0].shape[1]).depth, 16)
+            return [x, own, x.shape[1], Fixed(op), Fixed(depth), Fixed(self.lanes)]
+        if op in ("sparse_dot", "sparse_copy"):
+            query, key = sparse_sides(data, step.number)
+            if step.data[3:] not in self.panels:
+                self.panels[step.data[3:]] = panel_of(key, self.tile.cols)
+            return [rows_of(query), self.panels[step.data[3:]]]
+        if op in ("edges", "sample"):
+            return data[op == "sample" : 4]
+        if op in ("columns", "values"):
+            return [data[1], data[1].clone()]
+        return [*data, float(len(data[0]))] if op == "matrix" else data
+
+    def _pair(self, op: str, data: list[Tensor]) -> list[Any]:
+        """Features are added one by one, so the bits do not depend on a kernel's layouts."""
+        d = data[0].shape[1]
+        # With one feature, the compiler would fold the next step's addition into a matrix product.
+        matrix = op == "dot" and self.job.dtype == torch.float32 and d > 4
+        depth = self.dot_depth if matrix else self.lanes
+        weight = data[2] if op == "l1" else Fixed(None)
+        return [*data[:2], weight, d, Fixed(op), Fixed(depth), Fixed(d % depth == 0)]
+
+
+def _splits(job: Sweep, bands: int, tuned: tuning.Tuning) -> int:
+    """Among how many programs to share a band's columns, when bands are too few to fill the GPU."""
+    lists = any(step.op in ("columns", "values") for step in job.program)
+    if lists or torch.are_deterministic_algorithms_enabled():
+        return 1
+    return max(1, min(16 * tuned.processors // bands, job.shape[1] // (4 * tuned.sweep.cols)))
+
+
+def sweep(job: Sweep) -> None:
+    (n, m), device = job.shape, job.outputs[0].device
+    tuned, results = tuning.current(device), iter(job.outputs)
+    operands, calls, values = _Operands(job, tuned), [], list[Any]()
+    for step in job.program:
+        given = [next(results), *operands(step)] if step.op in OUTPUTS else operands(step)
+        calls.append(bind(_FUNCTIONS.get(step.op, step.op), step.args, given, values))
+    tile = tuned.sweep
+    if sum(step.op in PAIRS + PRODUCTS for step in job.program) > 4:
+        tile = tile._replace(warps=2 * tile.warps)  # or so many tiles would spill
+    bands = cdiv(n, tile.rows)
+    splits = _splits(job, bands, tuned)
+    staged = any(step.op in PRODUCTS for step in job.program)
+    stage = job.outputs[0].new_empty(
+        staged * bands * splits * tile.rows * tile.cols, dtype=job.dtype
+    )
+    args: dict[str, Any] = {f"x{i}": x for i, x in enumerate(values)} | tile.options()
+    args |= {"reach": job.reach, "stage": stage, "n": n, "m": m, "maxnreg": 255}
+    launch(kernel_for(tuple(calls)), (bands, splits), device, **args)
