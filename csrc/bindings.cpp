@@ -58,6 +58,7 @@ PYBIND11_MODULE(_gsl_kernels, module) {
   bind(module, "select", &Kernels::select);
   bind(module, "edge_pairs", &Kernels::edge_pairs);
   bind(module, "edge_sum", &Kernels::edge_sum);
+  bind(module, "unit_rows", &Kernels::unit_rows);
   bind(module, "sparse_products", &Kernels::sparse_products);
   bind(module, "sweep", &Kernels::sweep);
   module.def("instruction_sets", [] {

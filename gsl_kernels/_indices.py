@@ -86,7 +86,7 @@ def key_spans(
         first, last = torch.searchsorted(ids, graph), torch.searchsorted(ids, graph, right=True)
     elif graph is not None and key_ptr is not None:
         bounds, graphs = key_ptr.long().clamp(0, m), key_ptr.shape[0] - 1
-        first, last = bounds[graph.clamp(0, graphs)], bounds[(graph + 1).clamp(0, graphs)]
+        first, last = (bounds.index_select(0, i.clamp(0, graphs)) for i in (graph, graph + 1))
     else:
         first, last = torch.zeros_like(row), torch.full_like(row, m)
     if causal:

@@ -2,13 +2,15 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce, wraps
+from operator import or_
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 _LIBRARY = torch.library.Library("gsl_kernels", "DEF")
+_CONSTANTS = frozenset((str, int, float, bool, list))
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,9 +30,38 @@ def operator(fake: Callable[..., Any], per_head: Sequence[str] = ()) -> Callable
         torch.library.register_fake(op, fake, lib=_LIBRARY)
         rule = partial(_vmap, op, list(inspect.signature(function).parameters), per_head)
         torch.library.register_vmap(op, rule, lib=_LIBRARY)
-        return cast(F, op)
+
+        @wraps(function)
+        def call(*args: Any) -> Any:
+            return function(*args) if _is_plain_call(args) else op(*args)
+
+        return cast(F, call)
 
     return register
+
+
+def _all_of(*names: str) -> int:
+    keys = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)) for name in names)
+    return reduce(or_, keys).raw_repr()
+
+
+_UNUSUAL = ~_all_of("CPU", "AutogradCPU", "AutocastCPU", "ADInplaceOrView", "BackendSelect")
+
+
+def _is_plain_call(args: Sequence[Any]) -> bool:
+    """Whether the dispatcher would only pass the call on, which costs more than a small kernel.
+
+    Modes, transforms, tracing, subclasses and lazy tensors each show as a dispatch key.
+    """
+    if torch.compiler.is_compiling() or torch.autograd.profiler._is_profiler_enabled:
+        return False
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
+    for arg in args:
+        if arg is not None and type(arg) not in _CONSTANTS:
+            if not isinstance(arg, Tensor):
+                return False
+            keys |= torch._C._dispatch_keys(arg).raw_repr()
+    return not keys & _UNUSUAL and not torch.overrides.has_torch_function(args)
 
 
 def _vmap(

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import Function, forward_ad
 
 from . import _ops
@@ -23,7 +24,10 @@ def run(function: type[Function], *args: Any) -> Any:
     if torch.is_grad_enabled():
         for arg in args:
             if getattr(arg, "requires_grad", False):
-                return function.apply(*_distinct(args))
+                if torch.compiler.is_compiling():
+                    return function.apply(*_distinct(args))
+                # `apply` itself would first spend longer on `inspect` than a small kernel takes.
+                return super(Function, function).apply(*unwrap_dead_wrappers(args))  # type: ignore[misc]
     return function.forward(*args)
 
 
@@ -141,16 +145,25 @@ class _EdgeSum(Function):
 
 def row_dot(x: Tensor, vector: Tensor) -> Tensor:
     """`x @ vector`, summed in one order for all rows, so that equal rows give equal bits."""
-    return run(_RowDot, x, cast(vector, accumulator(x.dtype)))
+    return row_dots(x, vector[None]).squeeze(-1)
 
 
-class _RowDot(Function):
+def row_dots(x: Tensor, vectors: Tensor) -> Tensor:
+    """`row_dot` with each row of `vectors`, in one pass over `x` forward and one backward."""
+    return run(_RowDots, x, cast(vectors, accumulator(x.dtype)))
+
+
+def _each_with_each(x: Tensor, vectors: Tensor) -> Edges:
+    col = torch.arange(len(vectors), device=x.device)
+    return Edges(None, col.expand(*x.shape[:-1], -1).contiguous())
+
+
+class _RowDots(Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(x: Tensor, vector: Tensor) -> Tensor:
-        col = x.new_zeros((*x.shape[:-1], 1), dtype=torch.int64)
-        return _ops.edge_pairs("dot", x, vector[None], None, None, col, "auto").squeeze(-1)
+    def forward(x: Tensor, vectors: Tensor) -> Tensor:
+        return _ops.edge_pairs("dot", x, vectors, None, *_each_with_each(x, vectors), "auto")
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -158,10 +171,10 @@ class _RowDot(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        x, vector = ctx.saved_tensors
-        return (
-            grad[..., None] * vector if ctx.needs_input_grad[0] else None,
-            grad.flatten() @ cast(x, grad.dtype).flatten(0, -2)
-            if ctx.needs_input_grad[1]
-            else None,
-        )
+        x, vectors = ctx.saved_tensors
+        grad_x = grad_vectors = None
+        if ctx.needs_input_grad[0]:  # a matrix product's bits would depend on the thread count
+            grad_x = aggregate(grad, vectors, _each_with_each(x, vectors), x.shape[:-1], "auto")
+        if ctx.needs_input_grad[1]:
+            grad_vectors = grad.flatten(0, -2).T @ cast(x, grad.dtype).flatten(0, -2)
+        return grad_x, grad_vectors

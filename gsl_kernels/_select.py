@@ -22,7 +22,8 @@ def select(job: Selection, backend: str) -> tuple[Tensor, Tensor, Tensor]:
 def rescore(job: Selection, indices: Tensor, backend: str) -> Tensor:
     """The values that `select` gives for the keys in `indices`."""
     z = _unscaled(job, Edges(None, indices), backend)
-    z = z * (job.scale if job.row_scale is None else job.row_scale[..., None])
+    if job.row_scale is not None or job.scale != 1:
+        z = z * (job.scale if job.row_scale is None else job.row_scale[..., None])
     return activate(z, job.slope).masked_fill(indices < 0, -inf)
 
 

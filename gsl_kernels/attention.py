@@ -104,7 +104,7 @@ class SparseTopKAttention(nn.Module):
         self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
     ) -> Tensor:
         """Takes the arguments of `topk_attention` that follow `k`."""
-        own = {"score": self.score, "normalize": self.normalize, "ties": self.ties}
+        own: dict[str, Any] = {"score": self.score, "normalize": self.normalize, "ties": self.ties}
         kwargs = {"backend": self.backend, **kwargs}
         return topk_attention(query, key, value, self.k, *args, **own, **kwargs)
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._unit import unit_rows_formula
 from ._weights import activate
-from .scores import Score, unit_rows
+from .scores import Score
 
 
 def score_matrix(query: Tensor, key: Tensor, score: str | Score = "dot") -> Tensor:
@@ -17,7 +18,9 @@ def score_matrix(query: Tensor, key: Tensor, score: str | Score = "dot") -> Tens
         return score.dense(q, k)
     if score == "l2":
         return -(q - k).square().sum(-1)
-    return (unit_rows(q) * unit_rows(k) if score == "cosine" else q * k).sum(-1)
+    if score == "cosine":
+        q, k = unit_rows_formula(q), unit_rows_formula(k)
+    return (q * k).sum(-1)
 
 
 def logits(

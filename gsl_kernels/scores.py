@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from ._checks import accumulator, cast, check_count, check_fraction
-from ._products import row_dot
+from ._products import row_dot, row_dots
 from ._sparse import Sparse
+from ._unit import unit_rows, unit_rows_formula
 
 __all__ = [
     "Additive",
@@ -75,17 +76,6 @@ class Score(nn.Module):
         return str(self.dim)
 
 
-def unit_rows(x: Tensor) -> Tensor:
-    """Rows scaled to length 1, in at least float32. A zero row stays zero, with zero gradient."""
-    x = cast(x, accumulator(x.dtype)).contiguous()
-    if x.shape[-1] == 0:
-        return x
-    # Dividing by the largest entry keeps the squares in range, and makes the norm 0 or >= 1.
-    largest = x.detach().abs().amax(-1, keepdim=True)
-    x = x / largest.masked_fill(largest == 0, inf)
-    return x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min(0.5)
-
-
 def _unit_entries(x: Sparse, values: Tensor) -> Tensor:
     """`unit_rows` for each column of `values`, which is `[entries of x, heads]`."""
     row = x.rows()
@@ -124,7 +114,10 @@ class Additive(Score):
         self.reset_parameters()
 
     def lower(self, query: Tensor, key: Tensor) -> Lowered:
-        u, v = row_dot(query, self.query_weight), row_dot(key, self.key_weight)
+        if key is query:
+            u, v = row_dots(query, torch.stack((self.query_weight, self.key_weight))).unbind(-1)
+        else:
+            u, v = row_dot(query, self.query_weight), row_dot(key, self.key_weight)
         return Lowered("none", query.detach()[..., :0], key.detach()[..., :0], None, u, v)
 
     def dense(self, query: Tensor, key: Tensor) -> Tensor:
@@ -160,7 +153,8 @@ class WeightedCosine(Score):
         return _inner_product(self._embed, query, key)
 
     def dense(self, query: Tensor, key: Tensor) -> Tensor:
-        cosines = [(unit_rows(query * w) * unit_rows(key * w)).sum(-1) for w in self.weight]
+        unit = unit_rows_formula
+        cosines = [(unit(query * w) * unit(key * w)).sum(-1) for w in self.weight]
         return torch.stack(cosines).mean(0)
 
     def extra_repr(self) -> str:

@@ -67,6 +67,13 @@ struct EdgeSumJob {
   void* out;
 };
 
+struct UnitRowsJob {
+  Dtype dtype;
+  int64_t rows, dim;
+  const void* x;
+  void *out, *length;
+};
+
 // Rows of a sparse matrix, with distinct and ascending columns in each.
 struct Csr {
   const void* values;
@@ -123,6 +130,7 @@ struct Kernels {
   void (*select)(const SelectJob&, const Runtime&);
   void (*edge_pairs)(const EdgePairsJob&, const Runtime&);
   void (*edge_sum)(const EdgeSumJob&, const Runtime&);
+  void (*unit_rows)(const UnitRowsJob&, const Runtime&);
   void (*sparse_products)(const SparseProductsJob&, const Runtime&);
   void (*sweep)(const SweepJob&, const Runtime&);
 };

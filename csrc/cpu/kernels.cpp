@@ -2,6 +2,7 @@
 #include "cpu/edges.h"
 #include "cpu/select/select.h"
 #include "cpu/sweep/sweep.h"
+#include "cpu/unit.h"
 
 #define GSL_QUOTE(x) #x
 #define GSL_NAME(x) GSL_QUOTE(x)
@@ -18,6 +19,7 @@ extern const Kernels kernels{
     by_dtype<SelectJob, select<float>, select<double>>,
     by_dtype<EdgePairsJob, edge_pairs<float>, edge_pairs<double>>,
     by_dtype<EdgeSumJob, edge_sum<float>, edge_sum<double>>,
+    by_dtype<UnitRowsJob, unit_rows<float>, unit_rows<double>>,
     by_dtype<SparseProductsJob, sparse_products<float>, sparse_products<double>>,
     by_dtype<SweepJob, sweeps::sweep<float>, sweeps::sweep<double>>,
 };

@@ -285,13 +285,18 @@ struct FlipBit {
   static constexpr int lane(int i) { return i ^ Bit; }
 };
 
-template <class V, int Bit = kLanes<Lane<V>> / 2>
-GSL_INLINE Lane<V> sum_lanes(V v) {
-  v += shuffle<FlipBit<Bit>>(v, v);
+template <class V, class Join, int Bit = kLanes<Lane<V>> / 2>
+GSL_INLINE Lane<V> fold_lanes(V v, Join join) {
+  v = join(v, shuffle<FlipBit<Bit>>(v, v));
   if constexpr (Bit > 1)
-    return sum_lanes<V, Bit / 2>(v);
+    return fold_lanes<V, Join, Bit / 2>(v, join);
   else
     return v[0];
+}
+
+template <class V>
+GSL_INLINE Lane<V> sum_lanes(V v) {
+  return fold_lanes(v, [](V a, V b) { return a + b; });
 }
 
 // Rounds |x| < 2²² to the nearest integer: the sum's last place is 1.

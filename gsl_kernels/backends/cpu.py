@@ -120,6 +120,13 @@ def edge_sum(
     return out
 
 
+def unit_rows(x: Tensor, out: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
+    x = x.contiguous()
+    fields = (DTYPES[x.dtype], length.numel(), x.shape[-1], *map(address, (x, out, length)))
+    native.unit_rows(fields, torch.get_num_threads())
+    return out, length
+
+
 def sparse_products(
     query: Sparse, key: Sparse, row: Tensor, col: Tensor, weight: Tensor | None
 ) -> Tensor:

@@ -17,6 +17,10 @@ from gsl_kernels.backends import cpu
 
 API = Path(__file__).parents[2] / "csrc/cpu/api.h"
 
+# On import, because the suite lists its targets before plugins are configured.
+cpu.instruction_sets = lambda: ["relayed"]
+cpu.use_instruction_set = lambda name: None
+
 
 class Pointer:
     def __init__(self, tensor):
@@ -59,5 +63,3 @@ def pytest_configure(config):
     for number, name in enumerate(re.findall(r"void \(\*(\w+)\)", table)):
         setattr(cpu.native, name, partial(call, process, number))
     cpu.address = lambda x: Pointer(x) if torch.is_tensor(x) else 0
-    cpu.instruction_sets = lambda: ["relayed"]
-    cpu.use_instruction_set = lambda name: None

@@ -39,7 +39,7 @@ def test_opcheck_of_every_op():
     options = {"batch": torch.arange(7) // 4, "rows": torch.tensor([5, 1])}
     with Recorder() as recorder:
         gk.topk_attention(x, x, x, 3, score=gk.scores.GATv2(3), **options).sum().backward()
-        (gk.topk(x, x, 9, attn_mask=torch.randn(7, 7)).softmax() @ x).sum().backward()
+        (gk.topk(x, x, 9, "cosine", attn_mask=torch.randn(7, 7)).softmax() @ x).sum().backward()
     names = {op.name().split("::")[1] for op, *_ in recorder.calls}
     assert names >= {"select", "edge_pairs", "edge_sum", "key_spans", "checked_index"}
     for (op, *_), args in recorder.calls.items():
