@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.testing import assert_close
 
 from gsl_models import fit
 from gsl_models.cli import main
-from gsl_models.training import Callback
+from gsl_models.training import Callback, Checkpoint
 from gsl_models.training.distributed import DistributedTrainer
 from models.samples import communities, labelled_graphs, write_tu
 
@@ -43,6 +44,28 @@ def same_training():
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_the_same_as_one_process(ranks):
     assert launch(same_training, ranks) == [0] * ranks
+
+
+class Stops(Callback):
+    def on_epoch(self, trainer):
+        dist.barrier()  # every rank has written
+        if len(trainer.history) == 2:
+            raise KeyboardInterrupt
+
+
+def resumed_training(path):
+    settings = {"epochs": 4, "hidden": 8, "batch_size": 8, "dropout": 0.5, "device": "cpu"}
+    train = partial(fit, "dgsln", labelled_graphs(21), trainer=DistributedTrainer, **settings)
+    with pytest.raises(KeyboardInterrupt):
+        train(callbacks=[Checkpoint(path, 0), Stops()])
+    checkpoint = Checkpoint(path)
+    runs = train(callbacks=[checkpoint]), train()
+    assert checkpoint.resumed_at == 2
+    assert_close(*([epoch["train_loss"] for epoch in run.history] for run in runs))
+
+
+def test_a_checkpoint_resumes_on_every_rank(tmp_path):
+    assert launch(partial(resumed_training, tmp_path / "run.pt"), 2) == [0, 0]
 
 
 class Dies(Callback):

@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
@@ -40,10 +41,14 @@ def test_opcheck_of_every_op():
     with Recorder() as recorder:
         gk.topk_attention(x, x, x, 3, score=gk.scores.GATv2(3), **options).sum().backward()
         (gk.topk(x, x, 9, "cosine", attn_mask=torch.randn(7, 7)).softmax() @ x).sum().backward()
-    names = {op.name().split("::")[1] for op, *_ in recorder.calls}
-    assert names >= {"select", "edge_pairs", "edge_sum", "key_spans", "checked_index"}
+        (gk.threshold_graph(x, x, 0.0, store=False) @ x.flatten(0, 1)).sum().backward()
+        sparse = x[0].relu().to_sparse()
+        gk.threshold_graph(sparse, sparse, 0.0, store=True).degree().sum().backward()
+    registered = torch._C._dispatch_get_all_op_names()
+    ours = {name for name in registered if name.startswith("gsl_kernels::")}
+    assert {op.name() for op, *_ in recorder.calls} == ours
     for (op, *_), args in recorder.calls.items():
-        torch.library.opcheck(op, [x.detach() if torch.is_tensor(x) else x for x in args])
+        torch.library.opcheck(op, tree_map_only(torch.Tensor, torch.Tensor.detach, args))
 
 
 @pytest.mark.parametrize("name", SCORES)

@@ -60,6 +60,8 @@ class _Loss(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.model = model
+        # Without one, DDP advises every user to turn off its search for unused parameters.
+        self.unused = nn.Parameter(next(model.parameters()).new_zeros(1))
 
     def forward(self, batch: Batch) -> Tensor:
         return self.model.loss(self.model(batch.state), batch.criterion)
@@ -82,8 +84,15 @@ class DistributedTrainer(Trainer):
         self.device, self.sizes = model.scaler.shift.device, task.data.node_ptr.diff()
         # Which parameters a pass uses can depend on its graphs. The buffers never change.
         self.parallel = DistributedDataParallel(_Loss(model), find_unused_parameters=True)
-        if self.rank:  # the same seed would drop the same units on every rank
-            torch.manual_seed(int(torch.randint(2**62, ())) + self.rank)
+
+    @contextmanager
+    def _own_randomness(self) -> Iterator[None]:
+        """Ranks must drop different units. Outside this block their random states stay equal, so
+        that any rank's checkpoint serves them all."""
+        seed = hash((torch.initial_seed(), len(self.history), self.rank)) % 2**63
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            torch.manual_seed(seed)
+            yield
 
     def _share(self, ids: Tensor) -> Tensor:
         """This rank's graphs. Dealt back and forth by size, shares take about equal time."""
@@ -96,15 +105,16 @@ class DistributedTrainer(Trainer):
         order = train[torch.randperm(len(train))].to(self.device)
         dist.broadcast(order, 0)
         total = torch.zeros((), dtype=torch.float64, device=self.device)
-        for ids in order.cpu().split(self.settings.batch_size):
-            own = self._share(ids)
-            # A rank with no graph must still join the reduction: it runs one, at weight 0.
-            (batch,) = self.batches(own if len(own) else ids[:1], False)
-            self.optimizer.zero_grad()
-            loss = self.parallel(batch)
-            (loss * (len(own) * self.ranks / len(ids))).backward()
-            self.optimizer.step()
-            total += loss.detach() * len(own)
+        with self._own_randomness():
+            for ids in order.cpu().split(self.settings.batch_size):
+                own = self._share(ids)
+                # A rank with no graph must still join the reduction: it runs one, at weight 0.
+                (batch,) = self.batches(own if len(own) else ids[:1], False)
+                self.optimizer.zero_grad()
+                loss = self.parallel(batch)
+                (loss * (len(own) * self.ranks / len(ids))).backward()
+                self.optimizer.step()
+                total += loss.detach() * len(own)
         dist.all_reduce(total)
         return float(total) / max(len(train), 1)
 
@@ -112,7 +122,8 @@ class DistributedTrainer(Trainer):
         """In the order of the ranks' shares, not of `ids`."""
         own, part = self._share(ids), None
         if len(own):
-            logits, targets, total = super().predictions(own)
+            with self._own_randomness():
+                logits, targets, total = super().predictions(own)
             part = (logits.cpu(), targets.cpu(), total)
         parts: list[Any] = [None] * self.ranks
         dist.all_gather_object(parts, part)
