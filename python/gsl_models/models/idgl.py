@@ -23,6 +23,8 @@ from .idgl_settings import ANCHOR_PRESETS, PRESETS, IDGLSettings
 from .registry import ModelSpec, register
 
 Anchors = tuple[Tensor, Layout]
+ROUNDING = 1e-3
+"""Well above the relative error of a graph's norm in float32."""
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -134,7 +136,7 @@ class IDGL(KNNGCN):
         steady = self._pass_zero(trace, x, points, measured > 0)
         running = trace.ran[0]
         for t in range(1, iterations + 1):
-            change = self._iterate(trace, steady, running, t <= measured)
+            change = self._iterate(trace, steady, running, t <= measured, record)
             if dynamic:
                 moving = change > s.tolerance
                 if not moving.any():
@@ -157,30 +159,44 @@ class IDGL(KNNGCN):
             seed = int(torch.randint(2**62, ()))  # one mask for both terms of G⁰
             trace.dropped = trace.initial.dropout(p, seed)
             links = Links(graph, graph.dropout(p, seed), graph.dropout(p))
-        others = {"norm": links.seen.lazy.squared_norm()} if measure and not trace.anchors else {}
+        others = {"norm": links.seen.lazy.squared_norm()} if measure else {}
         given, dropped = trace.given(mapped)
         start = links.begin(mapped, others).lerp(dropped, s.skip)
         running = torch.ones(trace.layout.num_graphs, dtype=torch.bool, device=start.device)
         trace.add(links, dropout(start.relu(), s.dropout, self.training), running)
         return start.lerp(s.skip * given, s.update)
 
-    def _iterate(self, trace: _Trace, steady: Tensor, running: Tensor, measure: bool) -> Tensor:
-        """Returns each graph's change, or NaN."""
+    def _iterate(
+        self, trace: _Trace, steady: Tensor, running: Tensor, measure: bool, record: bool
+    ) -> Tensor:
+        """Returns each graph's change, a lower bound on it that exceeds `tolerance`, or NaN."""
         s, graph, others = self.settings, self._refined(trace, running), {}
-        if measure:
-            previous: Any = trace.links[-1].seen  # factored only if `graph` is
+        previous: Any = trace.links[-1].seen  # factored only if `graph` is
+        bound = measure and not record and len(trace.links) == 1
+        if measure and not bound:
             others["distance"] = graph.lazy.squared_distance(previous)
-            if trace.anchors:
-                others["norm"] = graph.lazy.squared_norm()
+        if bound or (measure and trace.anchors):
+            others["norm"] = graph.lazy.squared_norm()
         links = trace.link(graph)
         z = steady.add(links.begin(trace.mapped, others), alpha=s.update * (1 - s.skip)).relu()
         trace.add(links, dropout(z, s.iteration_dropout, self.training), running)
-        if measure:
-            norm = (links if trace.anchors else trace.links[0]).found["norm"]
-            change, norm = (
-                graph_sums(rows.detach(), trace.layout) for rows in (links.found["distance"], norm)
-            )
-            trace.changes[-1] = torch.where(running, change / norm.clamp_min(TINY), torch.nan)
+        if not measure:
+            return trace.changes[-1]
+
+        def total(rows: Tensor) -> Tensor:
+            return graph_sums(rows.detach(), trace.layout)
+
+        scale = total((links if trace.anchors else trace.links[0]).found["norm"]).clamp_min(TINY)
+        if bound:
+            # ‖A¹ - A⁰‖ is at least the gap between their norms. That usually settles it, and
+            # spares a pass over A⁰, whose wide features make it the dearest graph to score.
+            new, old = (total(x.found["norm"]).sqrt() for x in (links, trace.links[0]))
+            least = ((new - old).abs() - ROUNDING * (new + old)).relu().square() / scale
+            if (least > s.tolerance).all():
+                return least
+            with torch.no_grad():
+                links.found["distance"] = graph.squared_distance(previous)
+        trace.changes[-1] = torch.where(running, total(links.found["distance"]) / scale, torch.nan)
         return trace.changes[-1]
 
     def _similar(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import gsl_kernels as gk
 
-from .rows import moments
+from .rows import Moments
 
 
 @dataclass(eq=False)
@@ -40,9 +40,9 @@ class Factored:
     def squared_norm(self) -> Tensor:
         return self._inner(self)[None]
 
-    def smoothness(self, x: Tensor) -> Tensor:
+    def smoothness(self, moments: Moments) -> Tensor:
         """For a symmetric A, whose pairwise sum is `Σ_i d_i ‖x_i‖² - tr(xᵀAx)`."""
-        squares, columns = moments(x)
+        squares, columns = moments
         left = columns @ self.left
         right = left if self.right is self.left else columns @ self.right
         return (self.degree() @ squares - (left * right).sum())[None]

@@ -6,7 +6,8 @@ all pairs once, however many results it gives.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import gsl_kernels as gk
 
 from .factored import Factored
+from .rows import Moments, moments
 from .segments import graph_sums, positions
 from .state import Layout
 
@@ -45,7 +47,8 @@ def _inverse(degree: Tensor) -> Tensor:
     return 1 / degree.clamp_min(TINY)[:, None]
 
 
-class Penalty(NamedTuple):
+@dataclass(eq=False)
+class Penalty:
     """For each graph, `smoothness · ½ Σ A_ij ‖x_i - x_j‖² / n² - barrier · mean(log degree)
     + frobenius · ‖A‖² / n²`. A term whose weight is 0 costs nothing."""
 
@@ -55,11 +58,19 @@ class Penalty(NamedTuple):
     x: Tensor
     layout: Layout
 
+    @cached_property
+    def _moments(self) -> Moments:
+        return moments(self.x)
+
     def requests(self, graph: Matrix) -> Requests:
         """All that `total` needs but the degrees."""
         wanted: Requests = {}
         if self.smoothness:
-            wanted["smoothness"] = graph.lazy.smoothness(self.x)
+            wanted["smoothness"] = (
+                graph.smoothness(self._moments)
+                if isinstance(graph, Factored)
+                else graph.lazy.smoothness(self.x)
+            )
         if self.frobenius:
             wanted["frobenius"] = graph.lazy.squared_norm()
         return wanted

@@ -7,6 +7,8 @@ import gsl_kernels as gk
 
 from ..features import is_sparse, to_csr
 
+Moments = tuple[Tensor, Tensor | gk.Graph]
+
 
 def without_zeros(x: Tensor) -> Tensor:
     """`x`, less the entries that dropout has left in a CSR matrix as zeros."""
@@ -23,7 +25,7 @@ def select_rows(x: Tensor, rows: Tensor) -> Tensor:
     return x.index_select(0, rows)
 
 
-def moments(x: Tensor) -> tuple[Tensor, Tensor | gk.Graph]:
+def moments(x: Tensor) -> Moments:
     """The squared norm of each row, and the transpose as something that takes `@`.
 
     Dense rows are centred first: that keeps their distances, and no offset has to cancel.
