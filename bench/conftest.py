@@ -2,15 +2,20 @@
 
 import gc
 import math
+import subprocess
+import tempfile
 import time
 from collections.abc import Callable
+from functools import cache
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
 
 import gsl_kernels as gk
+from gsl_kernels.backends import cpu
 from gsl_models.memory import peak_extra_mb
 
 SECONDS = 0.15
@@ -22,10 +27,21 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--root", default=None, help="where Cora and PROTEINS are, for real features")
 
 
+@cache
+def float32_peak() -> float:
+    """One core's, in GFLOP/s."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, program = Path(__file__).with_name("peak.cpp"), f"{folder}/peak"
+        flags = ["-std=c++17", "-O2", "-march=native", "-ffp-contract=fast"]
+        subprocess.run(["c++", *flags, source, "-o", program], check=True)
+        return float(subprocess.check_output(program))
+
+
 def pytest_benchmark_update_machine_info(config: Any, machine_info: dict[str, Any]) -> None:
     peers = ("torch", "faiss-cpu", "scikit-learn", "scipy", "entmax", "gsl-kernels")
     machine_info["gsl"] = {
-        "kernels": gk.available_backends()["cpu"],
+        "instruction_set": cpu.native.instruction_set(),
+        "peak": float32_peak(),
         "threads": torch.get_num_threads(),
         "shapes": config.getoption("--shapes"),
         "versions": {name: version(name) for name in peers[:-1]} | {peers[-1]: gk.__version__},

@@ -1,8 +1,11 @@
 // Select when query is key: each product is computed once and offered to both of its rows.
 //
 // Rows are cut into bands, each with its own running lists. Bands meet in the rounds of a
-// tournament, so that no two threads hold one band at a time.
+// tournament, so that threads seldom want the same band. Rounds overlap under locks: on a busy
+// machine a barrier after each would cost a time slice.
 #pragma once
+
+#include <mutex>
 
 #include "cpu/select/sweep.h"
 
@@ -34,14 +37,16 @@ class Triangle {
       bands_[band].run_on(band * kBand, std::min(job_.keys, (band + 1) * kBand));
     });
     // In round r, the bands whose numbers add up to r meet. One sits out.
-    const int64_t odd = count | 1, stride = scattering_stride(odd);
-    for (int64_t round = 0; round < odd; ++round) {
-      const int64_t centre = round * stride % odd;
-      each(odd / 2, [&](int64_t task, int) {
-        const int64_t a = (centre + task + 1) % odd, b = (centre + odd - task - 1) % odd;
-        if (std::max(a, b) < count) meet(head, std::min(a, b), std::max(a, b));
-      });
-    }
+    const int64_t odd = count | 1, stride = scattering_stride(odd), matches = odd / 2;
+    std::vector<std::mutex> locks(count);
+    each(odd * matches, [&](int64_t task, int) {
+      const int64_t centre = task / matches * stride % odd, gap = task % matches + 1;
+      const int64_t x = (centre + gap) % odd, y = (centre + odd - gap) % odd;
+      const int64_t a = std::min(x, y), b = std::max(x, y);
+      if (b == count) return;
+      const std::lock_guard first(locks[a]), second(locks[b]);
+      meet(head, a, b);
+    });
     each(count, [&](int64_t band, int thread) { bands_[band].finish(&unsettled[thread]); });
   }
 
