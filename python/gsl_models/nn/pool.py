@@ -33,8 +33,8 @@ def best_nodes(score: Tensor, ratio: int | float, layout: Layout) -> tuple[Tenso
     batch = torch.repeat_interleave(counts)
     skipped = layout.ptr[:-1] - (counts.cumsum(0) - counts)
     places = torch.arange(len(batch), device=ids.device) + skipped.index_select(0, batch)
-    nodes, batch = order.index_select(0, places), None if layout.batch is None else batch
-    return nodes, Layout(len(nodes), layout.edge_index[:, :0], batch, layout.num_graphs)
+    nodes, kept_ids = order.index_select(0, places), None if layout.batch is None else batch
+    return nodes, Layout(len(nodes), layout.edge_index[:, :0], kept_ids, layout.num_graphs)
 
 
 def _positions(nodes: Tensor, size: int, absent: int) -> Tensor:

@@ -56,7 +56,7 @@ class Regularizer:
         if self.smoothness and self.divergence == "kl":
             terms.append((self.smoothness, _kl(graph, x)))
         elif self.smoothness:
-            terms.append((2 * self.smoothness, graph.smoothness(to_dense(x))))
+            terms.append((2 * self.smoothness, graph.smoothness(x)))
         if self.barrier:
             degree = graph.T.degree()
             degree = degree + 1 if normalized else (degree + graph.degree()).clamp_min(1e-12)
