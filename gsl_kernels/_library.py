@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 
 _LIBRARY = torch.library.Library("gsl_kernels", "DEF")
 _CONSTANTS = frozenset((str, int, float, bool, list))
@@ -64,21 +65,27 @@ def _is_plain_call(args: Sequence[Any]) -> bool:
     return not keys & _UNUSUAL and not torch.overrides.has_torch_function(args)
 
 
+def _select(i: int, x: Tensor, dim: int | None) -> Tensor:
+    return x if dim is None else x.select(dim, i)
+
+
 def _vmap(
     op: Any, names: list[str], per_head: Sequence[str], info: Any, dims: Any, *args: Any
 ) -> tuple[Any, int]:
     size, named = info.batch_size, dict(zip(names, args, strict=True))
-    mapped = {name for name, dim in zip(names, dims, strict=True) if isinstance(dim, int)}
-    for name in mapped:
-        named[name] = named[name].movedim(dims[names.index(name)], 0)
+    # An argument may be a list of tensors, with a dimension for each.
+    mapped = {n: dim for n, dim in zip(names, dims, strict=True) if set(tree_leaves(dim)) - {None}}
+
+    def sample(i: int) -> Any:
+        own = {n: tree_map(partial(_select, i), named[n], dim) for n, dim in mapped.items()}
+        return op(*(named | own).values())
 
     # Edges listed with their rows have no heads.
-    if not mapped.issubset(per_head) or named.get("row") is not None:
-        calls = [op(*(x[i] if n in mapped else x for n, x in named.items())) for i in range(size)]
-        if isinstance(calls[0], Tensor):
-            return torch.stack(calls), 0
-        return tuple(torch.stack(parts) for parts in zip(*calls, strict=True)), 0
+    if not set(mapped).issubset(per_head) or named.get("row") is not None:
+        return tree_map(lambda *parts: torch.stack(parts), *map(sample, range(size))), 0
 
+    for name, dim in mapped.items():
+        named[name] = named[name].movedim(dim, 0)
     for name in per_head:
         x = named[name]
         if name == "shape":

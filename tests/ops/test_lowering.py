@@ -61,3 +61,11 @@ def test_profilers_and_function_modes_see_the_op():
     with torch.autograd.profiler.profile() as profile:
         gk.topk(x, x, 2)
     assert "gsl_kernels::select" in {event.name for event in profile.function_events}
+
+
+def test_vmap_maps_tensors_inside_lists():
+    def smooth(x):
+        return gk.threshold_graph(x, x, 0.0) @ x
+
+    x = torch.randn(6, 3, 4)
+    assert_close(torch.vmap(smooth, 1)(x), torch.stack([smooth(own) for own in x.unbind(1)]))
