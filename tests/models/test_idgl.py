@@ -183,14 +183,15 @@ def test_zero_rows_and_isolated_nodes_stay_finite(form):
 
 
 @pytest.mark.parametrize("form", ["plain", "factored", "anchors"])
-@pytest.mark.parametrize("margin", [0.5, 0.999, 1.001])
-def test_first_change_is_exact_where_its_bound_cannot_decide(form, margin):
+@pytest.mark.parametrize("t", [1, 2])
+@pytest.mark.parametrize("margin", [0.999, 1.001])
+def test_stopping_is_exact_where_a_bound_cannot_decide(form, margin, t):
     data = random_graph(30)
     torch.manual_seed(2)
     dense = models(data, **FORMS[form])[1]
     torch.manual_seed(1)
-    change = float(dense(data).changes[1])
+    change = float(dense(data).changes[t])
     torch.manual_seed(2)
     model = models(data, **FORMS[form], tolerance=margin * change)[0]
     torch.manual_seed(1)
-    assert (int(model(data).iterations) > 1) == (margin < 1)
+    assert (int(model(data).iterations) > t) == (margin < 1)

@@ -13,7 +13,7 @@ import gsl_kernels as gk
 from ..features import dropout, to_dense
 from ..nn import Layout, State
 from ..nn.factored import Factored
-from ..nn.links import TINY, AnchorLinks, Links, Matrix, Penalty, evaluate
+from ..nn.links import TINY, AnchorLinks, Links, Matrix, Penalty, evaluate, least_distance
 from ..nn.pool import best_nodes
 from ..nn.rows import select_rows, without_zeros
 from ..nn.segments import graph_sums
@@ -23,8 +23,6 @@ from .idgl_settings import ANCHOR_PRESETS, PRESETS, IDGLSettings
 from .registry import ModelSpec, register
 
 Anchors = tuple[Tensor, Layout]
-ROUNDING = 1e-3
-"""Well above the relative error of a graph's norm in float32."""
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -63,6 +61,9 @@ class _Trace:
     """L₀"""
     dropped: gk.Graph
     """L₀ as G⁰ has it."""
+    bounding: bool
+    """Whether to try a lower bound on the change first: the exact one scores the last graph
+    again. Once a bound has failed to decide, the graph is settling, and later ones would too."""
     links: list[Links] = field(default_factory=list)
     zs: list[Tensor] = field(default_factory=list)
     ran: list[Tensor] = field(default_factory=list)
@@ -131,12 +132,12 @@ class IDGL(KNNGCN):
 
         x, mapped, initial = self.encode(state)
         x, anchors = without_zeros(x), self.draw_anchors(layout)
-        trace = _Trace(layout, anchors, mapped, initial, initial)
+        trace = _Trace(layout, anchors, mapped, initial, initial, bounding=not record)
         points = x if anchors is None else select_rows(x, anchors[0])
         steady = self._pass_zero(trace, x, points, measured > 0)
         running = trace.ran[0]
         for t in range(1, iterations + 1):
-            change = self._iterate(trace, steady, running, t <= measured, record)
+            change = self._iterate(trace, steady, running, t <= measured)
             if dynamic:
                 moving = change > s.tolerance
                 if not moving.any():
@@ -166,13 +167,12 @@ class IDGL(KNNGCN):
         trace.add(links, dropout(start.relu(), s.dropout, self.training), running)
         return start.lerp(s.skip * given, s.update)
 
-    def _iterate(
-        self, trace: _Trace, steady: Tensor, running: Tensor, measure: bool, record: bool
-    ) -> Tensor:
+    def _iterate(self, trace: _Trace, steady: Tensor, running: Tensor, measure: bool) -> Tensor:
         """Returns each graph's change, a lower bound on it that exceeds `tolerance`, or NaN."""
         s, graph, others = self.settings, self._refined(trace, running), {}
-        previous: Any = trace.links[-1].seen  # factored only if `graph` is
-        bound = measure and not record and len(trace.links) == 1
+        before = trace.links[-1]
+        previous: Any = before.seen  # factored only if `graph` is
+        bound = measure and trace.bounding and not isinstance(previous, Factored)
         if measure and not bound:
             others["distance"] = graph.lazy.squared_distance(previous)
         if bound or (measure and trace.anchors):
@@ -183,20 +183,20 @@ class IDGL(KNNGCN):
         if not measure:
             return trace.changes[-1]
 
-        def total(rows: Tensor) -> Tensor:
-            return graph_sums(rows.detach(), trace.layout)
+        with torch.no_grad():
+            norm = (links if trace.anchors else trace.links[0]).found["norm"]
+            scale = graph_sums(norm, trace.layout).clamp_min(TINY)
 
-        scale = total((links if trace.anchors else trace.links[0]).found["norm"]).clamp_min(TINY)
-        if bound:
-            # ‖A¹ - A⁰‖ is at least the gap between their norms. That usually settles it, and
-            # spares a pass over A⁰, whose wide features make it the dearest graph to score.
-            new, old = (total(x.found["norm"]).sqrt() for x in (links, trace.links[0]))
-            least = ((new - old).abs() - ROUNDING * (new + old)).relu().square() / scale
-            if (least > s.tolerance).all():
-                return least
-            with torch.no_grad():
+            def relative(rows: Tensor) -> Tensor:
+                return torch.where(running, graph_sums(rows, trace.layout) / scale, torch.nan)
+
+            if bound:
+                least = relative(least_distance(links.found["norm"], before.found["norm"]))
+                if not (least <= s.tolerance).any():
+                    return least
+                trace.bounding = False
                 links.found["distance"] = graph.squared_distance(previous)
-        trace.changes[-1] = torch.where(running, total(links.found["distance"]) / scale, torch.nan)
+            trace.changes[-1] = relative(links.found["distance"])
         return trace.changes[-1]
 
     def _similar(

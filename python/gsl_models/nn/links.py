@@ -21,6 +21,8 @@ from .segments import graph_sums, positions
 from .state import Layout
 
 TINY = 1e-12
+ROUNDING = 1e-3
+"""Well above the relative error of a norm in float32."""
 BLOCK = 2**22
 """The most entries of a node-by-anchor matrix that are held at once."""
 GROUPS = 16
@@ -41,6 +43,14 @@ def evaluate(groups: Sequence[Requests]) -> list[Results]:
         for (result, name), value in zip(pending, values, strict=True):
             result[name] = value
     return results
+
+
+def least_distance(a: Tensor, b: Tensor) -> Tensor:
+    """A lower bound on two graphs' `squared_distance`, from their `squared_norm`s."""
+    if a.shape != b.shape:  # a factored graph gives only the total
+        a, b = a.sum(0, keepdim=True), b.sum(0, keepdim=True)
+    a, b = a.sqrt(), b.sqrt()
+    return ((a - b).abs() - ROUNDING * (a + b)).relu().square()
 
 
 def _inverse(degree: Tensor) -> Tensor:
