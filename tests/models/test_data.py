@@ -92,8 +92,22 @@ def test_a_tu_set_gets_degree_features_and_published_folds(tmp_path):
     assert benchmark.data.x[:4, :-1].argmax(1).tolist() == [3, 1, 1, 1]
 
 
+@pytest.mark.parametrize("labelled", [False, True])
+def test_a_tu_sets_attributes_are_scaled_or_left_out(labelled, tmp_path):
+    write_tu(tmp_path, "SHAPES")
+    raw, nodes = tmp_path / "TUDataset/SHAPES/raw", range(180)
+    (raw / "SHAPES_node_attributes.txt").write_text("".join(f"{100 * i}, 7\n" for i in nodes))
+    if labelled:
+        (raw / "SHAPES_node_labels.txt").write_text("".join(f"{i % 3}\n" for i in nodes))
+    x, line = load_dataset("SHAPES", tmp_path).data.x, torch.arange(180.0)
+    torch.testing.assert_close(x[:, 0], (line - line.mean()) / line.std(correction=0))
+    assert not x[:, 1].any() and x[:, 2:].sum() == 180 * labelled
+    without = load_dataset("SHAPES", tmp_path, attributes=False).data.x
+    assert without.shape[1] == (3 if labelled else 65)
+
+
 def test_a_missing_data_set_is_named(tmp_path, monkeypatch):
-    def offline(*_):
+    def offline(*_, **__):
         raise OSError("no network")
 
     monkeypatch.setattr(tu, "TUDataset", offline)

@@ -37,6 +37,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--folds", type=positive, metavar="N", help="run the first N folds only")
     parser.add_argument(
+        "--no-attributes",
+        dest="attributes",
+        action="store_const",
+        const=False,
+        help="for TU data sets: use the nodes' labels only, not their real-valued attributes",
+    )
+    parser.add_argument(
         "--vectors",
         metavar="FILE_OR_MODEL",
         help="for 20News and MRD: a GloVe-format file or a Hugging Face model",
@@ -65,8 +72,9 @@ def evaluate(args: argparse.Namespace, shared: bool = False, **options: Any) -> 
     spec, settings = find_model(args.model), chosen_settings(args)
     spec.resolve(spec.levels[0], True, "", settings)  # refuse a bad setting before the slow part
     with redirect_stdout(sys.stderr), distributed.in_turns() if shared else nullcontext():
-        vectors = {} if args.vectors is None else {"vectors": args.vectors}
-        benchmark = load_dataset(args.dataset, args.root, **vectors)
+        given = {name: getattr(args, name) for name in ("vectors", "attributes")}
+        given = {name: value for name, value in given.items() if value is not None}
+        benchmark = load_dataset(args.dataset, args.root, **given)
     benchmark.data.name = benchmark.name
     runs: list[dict[str, Any]] = []
     seconds = []

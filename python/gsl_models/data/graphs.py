@@ -56,7 +56,9 @@ class GraphSet:
         none = torch.empty((2, 0), dtype=torch.int64)
         edges = [none if g.edge_index is None else g.edge_index.cpu().long() for g in graphs]
         xs = [
-            degree_features(g.edge_index, g.num_nodes) if g.x is None else to_dense(g.x)
+            degree_features(g.edge_index, g.num_nodes)
+            if g.x is None or g.x.shape[1:] == (0,)
+            else to_dense(g.x)
             for g in graphs
         ]
         for i, (x, index) in enumerate(zip(xs, edges, strict=True)):

@@ -32,11 +32,12 @@ def _published_folds(name: str, root: Path) -> list[Split]:
     ]
 
 
-def _tu(name: str, root: Path) -> Benchmark:
+def _tu(name: str, root: Path, attributes: bool = True) -> Benchmark:
+    """Features are the real-valued node `attributes`, z-scored, and then the one-hot labels."""
     folder = root / "TUDataset"
     name = {path.name.lower(): path.name for path in folder.glob("*/")}.get(name.lower(), name)
     try:
-        graphs = GraphSet.of(TUDataset(str(folder), name))
+        dataset = TUDataset(str(folder), name, use_node_attr=attributes)
     except Exception as error:  # a failed download raises whatever its HTTP client does
         if any((folder / name).glob("raw/*")):
             raise
@@ -45,6 +46,11 @@ def _tu(name: str, root: Path) -> Benchmark:
             f"data set {name!r} is not in {folder}, and could not be downloaded ({error}). "
             f"Give one of {known}, or the name of another TU data set"
         ) from error
+    graphs = GraphSet.of(dataset)
+    if attributes and dataset.num_node_attributes:
+        real = graphs.x[:, : dataset.num_node_attributes]
+        std, mean = torch.std_mean(real, 0, correction=0)
+        real.sub_(mean).div_(std.masked_fill(std == 0, 1))
     if graphs.y is None:
         raise ValueError(f"data set {name!r} has no graph labels")
     y = graphs.y.squeeze(1)

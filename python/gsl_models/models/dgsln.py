@@ -14,7 +14,7 @@ from ..nn import GSLConv, GSLPool, Regularizer, State, readout
 from ..settings import bounded
 from .base import Model, Output, Shape
 from .registry import ModelSpec, register
-from .stack import CITATION, GRAPH_TASK, PoolSettings, head, layer_widths
+from .stack import GRAPH_TASK, SHARED_PRESETS, PoolSettings, head, layer_widths
 
 
 @dataclass(frozen=True)
@@ -121,12 +121,13 @@ class DGSLN(Model):
 
 
 PRESETS: dict[str, dict[str, Any]] = {
+    **SHARED_PRESETS,
     "graph": {**GRAPH_TASK, "projection": 0, "share_weight": False},
     "no-edges": {"score": "cosine"},
     "no-edges/node": {"share_weight": False, "projection": 0, "scale": 10.0, "k": 8, "gate": 1.0},
-    **CITATION,
     "as-printed": {"score": "additive", "share_weight": False, "gate": 1.0, "reduction": "sum"},
     "as-printed/node": {"fusion": "node", "lr": 0.1, "dropout": 0.5, "epochs": 200},
+    "as-printed/graph": GRAPH_TASK,
     "glcn-loss": {"smoothness": 0.01, "barrier": 0.0, "frobenius": 2e-4, "divergence": "squared"},
 }
 

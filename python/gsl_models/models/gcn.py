@@ -7,7 +7,7 @@ from ..nn import GCNLayer, State, readout
 from ..nn.conv import gcn_norm
 from .base import Model, Output, Shape
 from .registry import ModelSpec, register
-from .stack import CITATION, GRAPH_TASK, StackSettings, head, layer_widths
+from .stack import SHARED_PRESETS, StackSettings, head, layer_widths
 
 
 class GCN(Model):
@@ -32,4 +32,4 @@ class GCN(Model):
         return Output(x, graph=state.graph, embedding=hidden)
 
 
-register(ModelSpec("gcn", StackSettings, GCN, {"graph": GRAPH_TASK, **CITATION}))
+register(ModelSpec("gcn", StackSettings, GCN, SHARED_PRESETS))

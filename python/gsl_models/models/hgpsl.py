@@ -16,7 +16,7 @@ from ..nn.sparsify import full_sparsemax, whole_rows
 from ..settings import bounded
 from .base import Model, Output, Shape
 from .registry import ModelSpec, register
-from .stack import GRAPH_TASK, PoolSettings, head, layer_widths
+from .stack import SHARED_PRESETS, PoolSettings, head, layer_widths
 
 
 @dataclass(frozen=True)
@@ -93,4 +93,4 @@ class HGPSL(Model):
         return Output(self.head(summary), graph=graph, embedding=summary)
 
 
-register(ModelSpec("hgp-sl", HGPSLSettings, HGPSL, {"graph": GRAPH_TASK}, levels=("graph",)))
+register(ModelSpec("hgp-sl", HGPSLSettings, HGPSL, SHARED_PRESETS, levels=("graph",)))

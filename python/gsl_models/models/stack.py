@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 from torch import nn
 
@@ -19,8 +20,12 @@ GRAPH_TASK = {
 }
 """The DGSLN paper's settings for graph classification."""
 
-CITATION = {"cora": {"dropout": 0.8, "epochs": 300}}
-"""Chosen on validation, and given to DGSLN and GCN alike."""
+SHARED_PRESETS: dict[str, dict[str, Any]] = {
+    "graph": GRAPH_TASK,
+    "cora": {"dropout": 0.8, "epochs": 300},
+    "proteins": {"lr": 3e-3, "patience": 20},
+}
+"""Given to DGSLN and its baselines alike. Those of data sets were chosen on validation."""
 
 
 @dataclass(frozen=True)
