@@ -61,6 +61,7 @@ PYBIND11_MODULE(_gsl_kernels, module) {
   bind(module, "unit_rows", &Kernels::unit_rows);
   bind(module, "sparse_products", &Kernels::sparse_products);
   bind(module, "sweep", &Kernels::sweep);
+  bind(module, "select_sparse", &Kernels::select_sparse);
   module.def("instruction_sets", [] {
     py::list names;
     for (const Kernels* kernels : supported_kernels()) names.append(kernels->name);

@@ -8,6 +8,7 @@ from .integrations.knn import knn, knn_graph
 from .integrations.multihead import TopKMultiheadAttention
 from .sampling import lowest_degree_nodes
 from .selection import TopK, edge_scores, topk
+from .ties import topk_graph
 
 __version__ = "0.1.0"
 
@@ -27,4 +28,5 @@ __all__ = [
     "threshold_graph",
     "topk",
     "topk_attention",
+    "topk_graph",
 ]

@@ -10,6 +10,7 @@ from . import _checks as checks
 from . import backends, scores
 from ._checks import FLOATS, INTEGERS, accumulator, cast
 from ._indices import checked_index, key_spans
+from ._sparse import check_sparse_operands, is_sparse
 from .backends.base import Selection
 
 MAX_KEYS = 2**31 - 2**16
@@ -48,6 +49,8 @@ def align_heads(named: dict[str, Tensor], grouped: bool = False) -> list[Tensor]
             break
     else:
         return [query, *others]
+    if any(map(is_sparse, named.values())):
+        raise ValueError("value must be a matrix beside sparse features")
     leads = [list(x.shape[:-2]) for x in named.values()]
     if grouped and query.dim() > 2:
         for name, own in zip(named, leads, strict=True):
@@ -73,10 +76,13 @@ def align_heads(named: dict[str, Tensor], grouped: bool = False) -> list[Tensor]
     return aligned
 
 
-def check_operands(query: Tensor, key: Tensor) -> None:
-    checks.check_features("query", query)
-    if key is not query:
-        checks.check_features("key", key, query)
+def check_operands(query: Tensor, key: Tensor, allow_sparse: bool = False) -> None:
+    if allow_sparse and (is_sparse(query) or (key is not query and is_sparse(key))):
+        check_sparse_operands(query, key)
+    else:
+        checks.check_features("query", query)
+        if key is not query:
+            checks.check_features("key", key, query)
     *_, m, d = key.shape
     if d != query.shape[-1]:
         raise ValueError(f"key must have the {query.shape[-1]} features of query, got {d}")
@@ -171,7 +177,10 @@ def plan(
     scale, row_scale = _lower_scale(scale, query, rows)
     if key.dtype != query.dtype:  # under autocast
         query, key = cast(query, torch.float32), cast(key, torch.float32)
-    lowered = scores.lower(score, query if rows is None else query.index_select(-2, rows), key)
+    if query.layout != torch.strided or key.layout != torch.strided:
+        lowered = scores.lower_sparse(score, query, key, rows)
+    else:
+        lowered = scores.lower(score, query if rows is None else query.index_select(-2, rows), key)
     slope = 1.0 if isinstance(score, str) else score.slope
     job = Selection(*lowered, row_scale, mask, spans, scale, slope, scope.exclude_self, k, softmax)
     return Plan(job, rows, order)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from . import _ops
+from . import _ops, _select_sparse
 from ._checks import accumulator
 from ._products import aggregate, edge_pairs, ones_column, pair_gradients, run
 from ._weights import activate
@@ -16,6 +16,8 @@ from .backends.base import Edges, Selection
 
 def select(job: Selection, backend: str) -> tuple[Tensor, Tensor, Tensor]:
     """Values, indices and weights; the last is empty unless `job.softmax`."""
+    if job.pair == "sparse_dot":
+        return _select_sparse.select(job, backend)
     return run(_Select, *job, backend)
 
 
@@ -31,6 +33,8 @@ def _unscaled(job: Selection, edges: Edges, backend: str) -> Tensor:
     """`pair + v + u` on the edges; 0 in padding."""
     if job.pair == "none":
         total = job.query.new_zeros(edges.col.shape, dtype=accumulator(job.query.dtype))
+    elif job.pair == "sparse_dot":
+        total = _select_sparse.products(job, edges.col, backend)
     else:
         total = edge_pairs(job.pair, job.query, job.key, job.weight, edges, backend)
     if job.key_bias is not None:

@@ -76,20 +76,16 @@ def check_sparse(name: str, x: Tensor, device: torch.device | None = None) -> No
         raise ValueError(f"{name} must be on {device}, like the other inputs, got {x.device}")
 
 
-def sparse_operands(query: Tensor, key: Tensor) -> tuple[Sparse, Sparse]:
-    """Checks and converts a query and a key of which at least one is sparse."""
+def check_sparse_operands(query: Tensor, key: Tensor) -> None:
+    """For a query and a key of which at least one is sparse."""
     for name, x in (("query", query), ("key", key)):
         check_sparse(name, x) if is_sparse(x) else check_features(name, x)
+        if x.dim() != 2:
+            raise ValueError(f"{name} must be a matrix beside sparse features, got {list(x.shape)}")
     if key.device != query.device:
         raise ValueError(f"key must be on {query.device}, like the other inputs, got {key.device}")
     if key.dtype != query.dtype and not (autocast_dtype(key) and autocast_dtype(query)):
         raise TypeError(f"key must have the dtype of query, {query.dtype}, got {key.dtype}")
-    if key.shape[-1] != query.shape[-1]:
-        raise ValueError(
-            f"key must have the {query.shape[-1]} features of query, got {key.shape[-1]}"
-        )
-    converted = as_sparse("query", query)
-    return converted, converted if key is query else as_sparse("key", key)
 
 
 def _entries(name: str, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -111,8 +107,6 @@ def _entries(name: str, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def as_sparse(name: str, x: Tensor) -> Sparse:
     """A sparse matrix, or every entry of a dense one, with values in at least float32."""
-    if x.dim() != 2:
-        raise ValueError(f"{name} must be a matrix beside sparse features, got {list(x.shape)}")
     (n, width), dtype = x.shape, accumulator(x.dtype)
     starts = torch.arange(n + 1, device=x.device) * width
     if not is_sparse(x):
@@ -159,13 +153,20 @@ def sparse_products(
 
 
 def edge_products(
-    query: Sparse, key: Sparse, row: Tensor, col: Tensor, backend: str, weight: Tensor | None = None
+    query: Sparse,
+    key: Sparse,
+    row: Tensor,
+    col: Tensor,
+    backend: str,
+    weight: Tensor | None = None,
+    known: Tensor | None = None,
 ) -> Tensor:
     """`query[row]·key[col]` for each edge; a negative index is padding, and gives 0.
 
     With `weight`, the gradient of their weighted sum in the values of `query` instead.
+    A result that is `known` is not computed again, and only gets its gradient.
     """
-    return run(_Products, *query[:3], *key[:3], query.width, row, col, weight, backend)
+    return run(_Products, *query[:3], *key[:3], query.width, row, col, weight, backend, known)
 
 
 class _Products(Function):
@@ -173,18 +174,18 @@ class _Products(Function):
 
     @staticmethod
     def forward(*args: Any) -> Tensor:
-        return sparse_products(*args)
+        return sparse_products(*args[:-1]) if args[-1] is None else args[-1].clone()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.width, ctx.backend = inputs[6], inputs[-1]
+        ctx.width, ctx.backend = inputs[6], inputs[10]
         ctx.save_for_backward(*inputs[:6], *inputs[7:10])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *sides, row, col, weight = ctx.saved_tensors
         query, key = Sparse._make((*sides[:3], ctx.width)), Sparse._make((*sides[3:], ctx.width))
-        needs, grads = ctx.needs_input_grad, list[Tensor | None]([None] * 11)
+        needs, grads = ctx.needs_input_grad, list[Tensor | None]([None] * 12)
         if weight is None:
             weight = grad
             if needs[0]:

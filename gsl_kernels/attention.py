@@ -11,11 +11,7 @@ from ._products import aggregate
 from ._select import select
 from .backends.base import Edges
 from .scores import Score, check_score
-
-
-def _check_rule(normalize: str, ties: str) -> None:
-    checks.check_choice("normalize", normalize, ("softmax", "sparsemax"))
-    checks.check_choice("ties", ties, ("first",))
+from .ties import check_rule, select_with_ties
 
 
 def topk_attention(
@@ -52,13 +48,14 @@ def topk_attention(
         scale: 1/√d by default for the "dot" score, and 1 for the others.
         enable_gqa: `key` and `value` may have fewer heads (dimension -3) than `query`.
         normalize: "softmax" or "sparsemax", over the kept keys.
-        ties: "first" keeps exactly k keys, the lower index winning a tie.
+        ties: "first" keeps exactly k keys, the lower index winning a tie. "all" also keeps every
+            key that ties with the k-th.
     """
-    check_operands(query, key)
+    check_operands(query, key, allow_sparse=True)
     checks.check_features("value", value, query)
     if value.shape[-2] != key.shape[-2]:
         raise ValueError(f"value must have the {key.shape[-2]} rows of key, got {value.shape[-2]}")
-    _check_rule(normalize, ties)
+    check_rule(normalize, ties)
     checks.check_fraction("dropout_p", dropout_p)
     checks.check_flag("enable_gqa", enable_gqa)
     query, key, value = align_heads({"query": query, "key": key, "value": value}, enable_gqa)
@@ -67,12 +64,15 @@ def topk_attention(
 
     scope = Scope(attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self)
     job, rows, _ = plan(query, key, k, score, scale, scope, backend, normalize == "softmax")
-    values, indices, weights = select(job, backend)
-    if normalize == "sparsemax":
-        weights = _weights.sparsemax(values)
+    if ties == "all":
+        weights, indices, tied = select_with_ties(job, normalize, backend)
+    else:
+        (values, indices, weights), tied = select(job, backend), None
+        weights = _weights.sparsemax(values) if normalize == "sparsemax" else weights
     if dropout_p > 0:
         weights = nn.functional.dropout(weights, dropout_p)
     out = aggregate(weights, value, Edges(None, indices), indices.shape[:-1], backend)
+    out = out if tied is None else tied.attend(out, value, dropout_p)
     out = checks.cast(out, checks.autocast_dtype(query) or query.dtype)
     if rows is None:
         return out
@@ -95,7 +95,7 @@ class SparseTopKAttention(nn.Module):
     ) -> None:
         super().__init__()
         check_score(score)
-        _check_rule(normalize, ties)
+        check_rule(normalize, ties)
         checks.check_choice("backend", backend, backends.NAMES)
         self.k = checks.check_count("k", k, 1)
         self.score, self.normalize, self.ties, self.backend = score, normalize, ties, backend

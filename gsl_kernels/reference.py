@@ -36,7 +36,7 @@ def logits(
     exclude_self: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The scores before f, and which pairs are eligible; each `[..., s, m]`."""
-    z = score_matrix(query, key, score) * (1 if scale is None else scale)
+    z = score_matrix(query.to_dense(), key.to_dense(), score) * (1 if scale is None else scale)
     i, j = (torch.arange(size, device=z.device) for size in z.shape[-2:])
     eligible = torch.ones_like(z, dtype=torch.bool)
     if attn_mask is not None and attn_mask.dtype == torch.bool:
@@ -69,7 +69,7 @@ def threshold_graph(
     query: Tensor, key: Tensor, eps: float | Tensor, score: str | Score = "cosine", **options: Any
 ) -> Tensor:
     """The matrix of `gsl_kernels.threshold_graph`. `options` are those of `logits`."""
-    z, eligible = logits(query.to_dense(), key.to_dense(), score, **options)
+    z, eligible = logits(query, key, score, **options)
     z = activate(z, score.slope if isinstance(score, Score) else 1)
     eps = eps[:, None] if isinstance(eps, Tensor) and eps.dim() == 1 else eps
     matrix = torch.where(eligible & ~(z <= eps), z, 0)
@@ -91,6 +91,7 @@ def topk_attention(
     score: str | Score = "dot",
     normalize: str = "softmax",
     enable_gqa: bool = False,
+    ties: str = "first",
     **options: Any,
 ) -> Tensor:
     """The output of `gsl_kernels.topk_attention`. `options` are those of `logits`."""
@@ -98,7 +99,12 @@ def topk_attention(
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     if score == "dot" and options.get("scale") is None:
         options["scale"] = max(query.shape[-1], 1) ** -0.5
-    values, indices = topk(query, key, k, score, **options)
+    values, indices = topk(query, key, k if ties == "first" else key.shape[-2], score, **options)
+    if ties == "all" and k < key.shape[-2]:
+        ranks = logits(query, key, score, **options)[0].gather(-1, indices.clamp_min(0))
+        beaten = ranks < ranks[..., k - 1 : k]
+        beaten[..., :k] = False
+        values, indices = values.masked_fill(beaten, -inf), indices.masked_fill(beaten, -1)
     empty = (indices < 0).all(-1, keepdim=True)
     weights = values.masked_fill(empty, 0)
     if weights.shape[-1]:

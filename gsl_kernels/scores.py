@@ -8,14 +8,14 @@ so its parameters get gradients from autograd, and no kernel knows a model.
 from collections.abc import Callable
 from functools import partial
 from math import inf, sqrt
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ._checks import accumulator, cast, check_count, check_fraction
 from ._products import row_dot, row_dots
-from ._sparse import Sparse
+from ._sparse import Sparse, as_sparse
 from ._unit import unit_rows, unit_rows_formula
 
 __all__ = [
@@ -34,7 +34,9 @@ class Lowered(NamedTuple):
     """A score in the kernels' terms. Weights and biases are float32, or float64 for float64."""
 
     pair: str
-    """"dot" (q·k), "l2" (-‖q - k‖²), "l1" (Σ weight·|q - k|) or "none" (0)."""
+    """"dot" (q·k), "l2" (-‖q - k‖²), "l1" (Σ weight·|q - k|) or "none" (0).
+
+    Sparse features lower to "sparse_dot", with a `Sparse` for `query` and for `key`."""
     query: Tensor
     key: Tensor
     weight: Tensor | None = None
@@ -225,9 +227,11 @@ def lower(score: str | Score, query: Tensor, key: Tensor) -> Lowered:
     )
 
 
-def lower_sparse(score: str | Score, query: Sparse, key: Sparse) -> tuple[Sparse, Sparse]:
-    """Lowers an inner-product score on sparse features to the two sides of that product."""
-    _check_fit(score, query.width, query.values.device)
+def lower_sparse(
+    score: str | Score, query: Tensor, key: Tensor, rows: Tensor | None = None
+) -> Lowered:
+    """Lowers an inner-product score on sparse features, for all queries or those in `rows`."""
+    _check_fit(score, query.shape[1], query.device)
     if score == "l2":
         raise _needs_dense("'l2'")
 
@@ -238,5 +242,8 @@ def lower_sparse(score: str | Score, query: Sparse, key: Sparse) -> tuple[Sparse
             return x
         return x._replace(values=_unit_entries(x, x.values[:, None]).flatten())
 
-    embedded = embed(query)
-    return embedded, embedded if key is query else embed(key)
+    queries = as_sparse("query", query)
+    embedded = embed(queries if key is query or rows is None else queries.index_select(0, rows))
+    keys: Any = embedded if key is query else embed(as_sparse("key", key))
+    scored: Any = embedded.index_select(0, rows) if key is query and rows is not None else embedded
+    return Lowered("sparse_dot", scored, keys)

@@ -84,7 +84,7 @@ def topk(
     Ties go to the lower index, and NaN ranks first.
 
     Args:
-        query: `[..., n, d]`.
+        query: `[..., n, d]`, or a sparse matrix for an inner-product score.
         key: `[..., m, d]`; leading dimensions broadcast with those of `query`.
         k: Keys to keep. A query with fewer eligible keys is padded.
         score: "dot", "cosine", "l2" (minus the squared distance) or a `gk.scores` module.
@@ -101,7 +101,7 @@ def topk(
         exclude_self: Query i does not see key i.
         backend: "auto", or a name from `available_backends()`.
     """
-    check_operands(query, key)
+    check_operands(query, key, allow_sparse=True)
     if key is not query:
         query, key = align_heads({"query": query, "key": key})
     scope = Scope(attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self)
@@ -128,7 +128,7 @@ def edge_scores(
     `indices` is `[..., n, k]`, or `[..., s, k]` with `rows`, as `topk` returns it. The result
     has its shape, and -inf where it is -1. The other arguments are those of `topk`.
     """
-    check_operands(query, key)
+    check_operands(query, key, allow_sparse=True)
     query, key = align_heads({"query": query, "key": key})
     job = plan(query, key, 1, score, scale, Scope(rows=rows), backend).job
     checks.check_tensor("indices", indices, checks.INTEGERS, query.device)

@@ -80,6 +80,11 @@ struct Csr {
   const int64_t *ptr, *col;
 };
 
+struct SparseSelectJob : SelectJob {  // of one head, with no dense features
+  Csr sparse_query, sparse_key;
+  int64_t width;
+};
+
 struct SparseProductsJob {
   Dtype dtype;
   Edges edges;  // with `row`
@@ -133,6 +138,7 @@ struct Kernels {
   void (*unit_rows)(const UnitRowsJob&, const Runtime&);
   void (*sparse_products)(const SparseProductsJob&, const Runtime&);
   void (*sweep)(const SweepJob&, const Runtime&);
+  void (*select_sparse)(const SparseSelectJob&, const Runtime&);
 };
 
 // Those that this CPU can run, the fastest last.

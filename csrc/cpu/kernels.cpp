@@ -1,6 +1,8 @@
 // Compiled once for each instruction set, into the namespace GSL_ISA.
+#include "cpu/csr.h"
 #include "cpu/edges.h"
 #include "cpu/select/select.h"
+#include "cpu/sweep/select.h"
 #include "cpu/sweep/sweep.h"
 #include "cpu/unit.h"
 
@@ -22,6 +24,7 @@ extern const Kernels kernels{
     by_dtype<UnitRowsJob, unit_rows<float>, unit_rows<double>>,
     by_dtype<SparseProductsJob, sparse_products<float>, sparse_products<double>>,
     by_dtype<SweepJob, sweeps::sweep<float>, sweeps::sweep<double>>,
+    by_dtype<SparseSelectJob, select_sparse<float>, select_sparse<double>>,
 };
 
 }  // namespace gsl::cpu::GSL_ISA

@@ -50,7 +50,7 @@ def address(x: Tensor | None) -> int:
     return 0 if x is None else x.data_ptr()
 
 
-def select(job: Selection) -> tuple[Tensor, Tensor, Tensor | None]:
+def select(job: Selection, *sparse: Sparse) -> tuple[Tensor, Tensor, Tensor | None]:
     # On a graph of 30 nodes each call here costs about as much as the kernel, so there are few.
     dtype, (*lead, s, d), (*key_lead, m, _) = (
         accumulator(job.query.dtype),
@@ -75,7 +75,10 @@ def select(job: Selection) -> tuple[Tensor, Tensor, Tensor | None]:
         *(*mask, float(job.scale), float(job.slope), job.exclude_self),
         *map(address, (values, indices, weights)),
     )
-    native.select(fields, torch.get_num_threads())
+    if sparse:  # a query and a key, in place of the job's
+        arrays = [x.contiguous() for side in sparse for x in side[:3]]
+        fields = (*fields, *map(address, arrays), sparse[0].width)
+    (native.select_sparse if sparse else native.select)(fields, torch.get_num_threads())
     return values, indices, weights
 
 

@@ -98,8 +98,20 @@ class ImplicitGraph(Graph):
         stored = self._on_stored(lambda part: part._subgraph(nodes))
         return self._rewritten(f.taker(nodes, nodes), grid, stored)
 
+    def placed(self, rows: Tensor, n: int) -> ImplicitGraph:
+        """The graph of `n` rows in which these are `rows`, and the others are empty."""
+        source = rows.new_full((n,), -1).index_copy(0, rows, torch.arange(len(rows)).to(rows))
+        on, source = source >= 0, source.clamp_min(0)
+        take, present = f.taker(source, None), f.leaf("row", on.to(self.dtype))
+        terms = tuple(Term(f.mul(take(keep), present), take(value)) for keep, value in self.terms)
+        stored = self._on_stored(lambda part: part.placed(rows, n))
+        return ImplicitGraph(terms, self.grid.take(source, on), stored)
+
     def _topk(self, k: int) -> Graph:
-        return listing.best_entries(*self._whole(), k)
+        whole, grid = self._whole()
+        row, col, _ = listing.best_entries(whole, grid, k)
+        (weight,) = listing.sample([f.mul(*whole)], row, col, grid)
+        return StoredGraph(row, col, weight, grid.shape, True, grid.backend)
 
     def _listed(self, max_edges: int | None) -> StoredGraph:
         max_edges = listing.MAX_EDGES if max_edges is None else max_edges
@@ -149,6 +161,17 @@ class ImplicitGraph(Graph):
         keep = f.add(keep, edges._replace(data=(torch.ones_like(weight), *edges.data[1:])))
         whole = Term(f.above(keep, f.ZERO), f.add(value, edges))
         return whole, self.grid.union(listing.edge_grid(edges, self.grid))
+
+
+def graph_of(term: Term, grid: Grid, work: int, store: bool | None) -> Graph:
+    """A term as a stored or an implicit graph. `store` is that of `threshold_graph`."""
+    if store:
+        return listing.entries(term, grid)
+    if store is None and listing.looks_sparse(term.keep, grid, work):
+        counts = listing.count(term.keep, grid)
+        if int(counts.sum()) <= listing.STORED_EDGES:
+            return listing.entries(term, grid, counts)
+    return ImplicitGraph((term,), grid)
 
 
 def _half_distances(x: Tensor | Sparse, dtype: torch.dtype) -> tuple[Node, float]:

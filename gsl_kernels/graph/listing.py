@@ -1,5 +1,6 @@
 """From the formula of an implicit graph to stored edges."""
 
+from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple
 
@@ -19,6 +20,12 @@ from .stored import StoredGraph
 MAX_EDGES = 2**25
 """The edges that an implicit graph lists unless told otherwise."""
 
+STORED_EDGES = 2**22
+"""The most edges that a graph stores unasked: 80 MB in float32."""
+
+_SAMPLE = 64
+"""Rows scored to estimate the number of edges."""
+
 _CHUNK = 2**21
 """Entries that `best_entries` holds at a time."""
 
@@ -37,6 +44,30 @@ def count(keep: Node, grid: Grid, max_edges: int | None = None) -> Tensor:
     if max_edges is not None:
         check_edges(int(counts.sum()), max_edges)
     return counts
+
+
+def looks_sparse(keep: Node, grid: Grid, work: int) -> bool:
+    """Whether a sample of rows promises that listed edges will fit, and beat the tiles.
+
+    `work` is the cost of a score in multiply-adds.
+    """
+    n, m = grid.shape
+    if n < 8 * _SAMPLE or m < _SAMPLE or grid.like.is_meta:
+        return False
+    pairs = n * m if grid.reach is None else int((grid.reach[1] - grid.reach[0]).sum())
+    if pairs < 8 * _SAMPLE * m:  # the sample would cost a good part of a pass
+        return False
+    rows = torch.arange(_SAMPLE, device=grid.like.device) * n // _SAMPLE
+    with torch.no_grad():
+        sample = f.taker(rows, None)(keep)
+    edges = int(count(sample, Grid((_SAMPLE, m), grid.like, grid.backend)).sum()) * n / _SAMPLE
+    return edges <= STORED_EDGES and edges * (4000 + 12 * work) < pairs * (work + 60)
+
+
+def sample(tiles: Sequence[Node], row: Tensor, col: Tensor, grid: Grid) -> list[Tensor]:
+    """Each formula at some entries, with the bits that every other sweep gives it."""
+    edges = f.edges(row, col, grid.like.new_empty(len(row)), grid.shape)
+    return sweep([Node("sample", (tile,), edges.data) for tile in tiles], edge_grid(edges, grid))
 
 
 @torch.no_grad()
@@ -59,11 +90,10 @@ def _pair_on_edges(node: Node, row: Tensor, col: Tensor, tiled: Tensor, backend:
     if not torch.is_grad_enabled() or not any(x.requires_grad for x in node.data):
         return tiled
     if node.op == "sparse_dot":
-        again = edge_products(*f.sparse_sides(node.data, node.number), row, col, backend)
-    else:
-        query, key, weight, *_ = *node.data, None
-        again = edge_pairs(node.op, query, key, weight, Edges(row, col), backend)
-    again = again.clone()
+        sides = f.sparse_sides(node.data, node.number)
+        return edge_products(*sides, row, col, backend, known=tiled)
+    query, key, weight, *_ = *node.data, None
+    again = edge_pairs(node.op, query, key, weight, Edges(row, col), backend).clone()
     again.detach().copy_(tiled)  # the two differ in the order of their sums
     return again
 
@@ -79,6 +109,9 @@ def entries(term: Term, grid: Grid, counts: Tensor | None = None) -> StoredGraph
         if id(node) not in done:
             if node.op in ("row", "col"):
                 done[id(node)] = node.data[0].index_select(0, row if node.op == "row" else col)
+            elif node.op == "matrix":
+                flat, rows, cols = node.data
+                done[id(node)] = flat.index_select(0, rows[row] + cols[col])
             elif node.op == "number":
                 done[id(node)] = tiled.new_full((), node.number)
             else:
@@ -114,20 +147,19 @@ def _best_of_rows(row: Tensor, values: Tensor, counts: Tensor, k: int) -> Tensor
     return (better | (tied & (tied.cumsum(1) <= k - better.sum(1, keepdim=True))))[listed]
 
 
-def best_entries(term: Term, grid: Grid, k: int) -> StoredGraph:
-    """Each row's `k` largest entries, listing a bounded number of rows at a time."""
+def best_entries(term: Term, grid: Grid, k: int) -> tuple[Tensor, ...]:
+    """Rows, columns and values of each row's `k` largest entries, in order, without gradients.
+
+    It lists a bounded number of rows at a time.
+    """
     (n, m), counts = grid.shape, count(term.keep, grid)
     number = torch.arange(n, device=counts.device)
     whole = torch.stack((number * 0, number * 0 + m)) if grid.reach is None else grid.reach
     step = max(1, _CHUNK // max(1, int(counts.max()) if n else 0))
-    rows, cols = [number[:0]], [number[:0]]
+    found = [(number[:0], number[:0], grid.like.new_empty(0))]
     for start in range(0, n, step):
         inside = (number >= start) & (number < start + step)
         row, col, values = _list(term, grid._replace(reach=whole * inside), counts * inside)
         best = _best_of_rows(row, values, counts[start : start + step], k)
-        rows.append(row[best])
-        cols.append(col[best])
-    row, col = torch.cat(rows), torch.cat(cols)
-    edges = f.edges(row, col, grid.like.new_empty(len(row)), grid.shape)
-    (weight,) = sweep([Node("sample", (f.mul(*term),), edges.data)], grid)
-    return StoredGraph(row, col, weight, grid.shape, True, grid.backend)
+        found.append((row[best], col[best], values[best]))
+    return tuple(torch.cat(parts) for parts in zip(*found, strict=True))

@@ -46,6 +46,10 @@ class StoredGraph(Graph):
         at = keep.nonzero().squeeze(1)
         return self if len(at) == len(keep) else self._take(at)
 
+    def placed(self, rows: Tensor, n: int) -> StoredGraph:
+        """The graph of `n` rows in which these are `rows`, and the others are empty."""
+        return replace(self, row=rows[self.row], shape=(n, self.shape[1]))
+
     def coalesce(self) -> StoredGraph:
         """The same graph with each entry listed once."""
         if self.distinct:

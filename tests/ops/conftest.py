@@ -28,3 +28,13 @@ def ops(request):
 def cpu_ops(request):
     with request.param.active():
         yield request.param
+
+
+@pytest.fixture(
+    params=[target for target in TARGETS if target.name not in ("screen", "cuda")],
+    ids=lambda target: target.name,
+)
+def tile_ops(request):
+    """For threshold tiles and sparse features, which all the GPU targets leave to one kernel."""
+    with request.param.active():
+        yield request.param

@@ -32,7 +32,7 @@ def for_examples(ops, count):
     return run
 
 
-def draw_problem(draw, ops, dtype):
+def draw_problem(draw, ops, dtype, heads=True):
     """Query, key, k and options."""
     torch.manual_seed(draw(st.integers(0, 2**16)))
     sizes = [37, 1, 2, 16, 17, 50, 0] + ([] if ops.slow else [97, 130, 260])
@@ -41,6 +41,7 @@ def draw_problem(draw, ops, dtype):
     lead, key_lead = draw(
         st.sampled_from([((), ()), ((2,), (2,)), ((3,), ()), ((2, 2), (2, 1)), ((2, 1), (1, 2))])
     )
+    lead, key_lead = (lead, key_lead) if heads else ((), ())
     query = torch.randn(*lead, n, d).to(dtype)
     key = query if draw(st.booleans()) else torch.randn(*key_lead, m, d).to(dtype)
     m = key.shape[-2]

@@ -11,17 +11,10 @@ from torch.testing import assert_close
 
 import gsl_kernels as gk
 from gsl_kernels import reference
-from gsl_kernels.graph import StoredGraph, threshold
+from gsl_kernels.graph import StoredGraph, listing
 from ops.oracle import SCORES, make_score, on_cpu
 from ops.targets import CPU_TARGETS, Target
 from ops.test_graph import OPERATIONS, random_graph
-
-
-@pytest.fixture
-def ops(ops):
-    if not hasattr(gk.backends.resolve(ops.backend, torch.device(ops.device)), "sweep"):
-        pytest.skip("this back end has no tile loop")
-    return ops
 
 
 @pytest.fixture(
@@ -96,7 +89,8 @@ def test_each_method(quick_ops, name, form):
     check([got], [want], inputs)
 
 
-def test_one_pass_with_every_kind_of_step(ops):
+def test_one_pass_with_every_kind_of_step(tile_ops):
+    ops = tile_ops
     n = 70
     z, key, x, y = features(n, 5), features(n, 5), features(n, 18), features(n, 3)
     batch = torch.arange(n) // 60
@@ -118,7 +112,8 @@ def test_one_pass_with_every_kind_of_step(ops):
 
 
 @pytest.mark.parametrize("name", SCORES)
-def test_each_score(ops, name):
+def test_each_score(tile_ops, name):
+    ops = tile_ops
     query, key, x = features(2, 7, 3), features(2, 11, 3), features(22, 2)
     score = make_score(name, 3, torch.float64)
     eps = -4.0 if name == "l2" else -0.05
@@ -148,8 +143,9 @@ def test_ragged_rectangular_graphs(sizes, dim, width, exclude_self):
         check(got, [dense @ (dense.T @ x), dense.square().sum(0), dense], [query, key, x])
 
 
-def test_scores_at_the_level_are_left_out_in_every_pass(ops):
+def test_scores_at_the_level_are_left_out_in_every_pass(tile_ops):
     """Each row's level is one of its own scores, so a last-place difference would show."""
+    ops = tile_ops
     query, key = torch.randn(20, 37), torch.randn(20, 37)
     scores = build(ops, query, key, -inf, "dot").to_dense().cpu()
     eps = scores.median(1).values
@@ -164,7 +160,8 @@ def test_scores_at_the_level_are_left_out_in_every_pass(ops):
     assert not graph.squared_distance(build(ops, query, key, eps, "dot", True)).any()
 
 
-def test_nan_reaches_only_the_rows_that_see_it(ops):
+def test_nan_reaches_only_the_rows_that_see_it(tile_ops):
+    ops = tile_ops
     z, x, batch = torch.randn(12, 4), torch.randn(12, 3), torch.arange(12) // 6
     z[1, 0], x[2, 1] = nan, inf
     z.requires_grad_(), x.requires_grad_()
@@ -234,7 +231,7 @@ def test_edges_are_stored_when_few_and_within_the_budget(monkeypatch):
     z = torch.randn(1024, 32)
     assert isinstance(gk.threshold_graph(z, z, 0.6), StoredGraph)
     assert not isinstance(gk.threshold_graph(z, z, 0.0), StoredGraph)
-    monkeypatch.setattr(threshold, "STORED_EDGES", 1000)
+    monkeypatch.setattr(listing, "STORED_EDGES", 1000)
     assert not isinstance(gk.threshold_graph(z, z, 0.6), StoredGraph)
 
 

@@ -43,6 +43,7 @@ def test_opcheck_of_every_op():
         (gk.topk(x, x, 9, "cosine", attn_mask=torch.randn(7, 7)).softmax() @ x).sum().backward()
         (gk.threshold_graph(x, x, 0.0, store=False) @ x.flatten(0, 1)).sum().backward()
         sparse = x[0].relu().to_sparse()
+        gk.topk(sparse, sparse, 3)
         gk.threshold_graph(sparse, sparse, 0.0, store=True).degree().sum().backward()
     registered = torch._C._dispatch_get_all_op_names()
     ours = {name for name in registered if name.startswith("gsl_kernels::")}

@@ -61,13 +61,6 @@ __attribute__((noinline)) void add_product(const Product<T> p) {
   for (; t < p.dim; ++t) add_features<Kind, Guarded, 1>(p, t);
 }
 
-template <class T>
-bool all_finite(const T* x, int64_t size) {
-  IntVec<T> bad{};
-  along_row<T>(size, [&](int64_t, auto get, auto) { bad |= get(x) * 0 != 0; });
-  return !lane_bits(bad);
-}
-
 // The inverse of `pack_panel`, for a group's first `count` rows, which start at `rows`.
 template <class T>
 __attribute__((noinline)) void unpack_panel(const Vec<T>* panel, int64_t dim, T* rows, int count) {

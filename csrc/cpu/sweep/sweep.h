@@ -4,20 +4,35 @@
 // of pairs. tiles/formula.py defines the steps.
 #pragma once
 
-#include "cpu/csr.h"
 #include "cpu/parallel.h"
+#include "cpu/sweep/postings.h"
 #include "cpu/sweep/products.h"
 
 namespace gsl::cpu::GSL_ISA::sweeps {
+
+inline Csr csr(const SweepJob& job, const Step& step, int first) {
+  const auto indices = [&](int i) { return static_cast<const int64_t*>(job.arrays[step.data[i]]); };
+  return {job.arrays[step.data[first]], indices(first + 1), indices(first + 2)};
+}
+
+// What a step knows of its key side, for all threads.
+template <class T>
+struct Source {
+  bool finite = true;  // it holds no NaN or infinity
+  std::shared_ptr<const Postings<T>> postings;
+};
 
 // One step, as one thread runs it: `begin` for each strip, `run` for each tile, then `end`.
 template <class T>
 class Runner {
   static constexpr int W = kLanes<T>, kRows = G * W;
+  static constexpr int64_t kChunk = CsrStrip<T>::kChunk;
+  static_assert(kChunk % kKeys == 0);
 
  public:
-  void bind(const SweepJob& job, const Step& step, bool finite, Runner* all, Vec<T>* tiles) {
-    job_ = &job, step_ = &step, finite_ = finite;
+  void bind(const SweepJob& job, const Step& step, const Source<T>& source, Runner* all,
+            Vec<T>* tiles) {
+    job_ = &job, step_ = &step, source_ = &source;
     for (int i = 0; i < 3; ++i) args_[i] = &all[step.args[i]].tile_;
     if (step.tile >= 0) {  // two tiles share the kBlock columns that `score_block` strides over
       constexpr int kShare = kBlock / kKeys;
@@ -31,7 +46,6 @@ class Runner {
 
   void begin(const Window& at) {
     const int64_t dim = step_->width;
-    const auto row = [&](int lane) { return at.row + lane; };
     switch (step_->op) {
       case Op::kNumber:
       case Op::kSum:
@@ -56,8 +70,8 @@ class Runner {
         break;
       case Op::kSparseDot:
       case Op::kSparseCopy:
-        sparse_.load(csr(0), step_->number, at.rows, row);
-        if (step_->op == Op::kSparseDot) sparse_.fill(csr(0), at.rows, row);
+        sparse_.load(*source_->postings, csr(*job_, *step_, 0), at.row, at.rows, at.first);
+        if (step_->op == Op::kSparseDot) sparse_.fill();
         break;
       case Op::kEdges:
       case Op::kSample:
@@ -99,7 +113,9 @@ class Runner {
                          PairStep<T, pair()>{data<T>(2)}, KeepSum());
         });
       case Op::kSparseDot:
-        return sparse_.score(csr(3), at.col, at.cols, finite_, tile_.data);
+        if (!in_chunk(at)) sparse_.score(at.col, std::min(at.last, at.col + kChunk));
+        tile_ = chunk_tile(at);
+        break;
       case Op::kEdges:
         for (int g = 0; g < G; ++g) std::fill_n(&tile_(g, 0), at.cols, Vec<T>{});
         return for_edges(at, [&](int i, int j, int64_t e) { tile_.entry(i, j) += data<T>(0)[e]; });
@@ -110,8 +126,8 @@ class Runner {
       case Op::kSum:
         return add_row_sums(a, b, at.cols, lanes_);
       case Op::kCopy:
-        return finite_ ? add_product<Term::kCopy, false>(product())
-                       : add_product<Term::kCopy, true>(product());
+        return source_->finite ? add_product<Term::kCopy, false>(product())
+                               : add_product<Term::kCopy, true>(product());
       case Op::kDifference:
         return add_product<Term::kDifference, true>(product());
       case Op::kSign:
@@ -119,7 +135,12 @@ class Runner {
       case Op::kDistance:
         return add_product<Term::kDistance, true>(product());
       case Op::kSparseCopy:
-        return sparse_.add(csr(3), at.col, at.cols, finite_, a);
+        for_entries(chunk_tile(at), at.cols, [a](int g, int j) { return a(g, j); });
+        if (const int64_t end = at.col + at.cols;
+            end == at.last || in_chunk(at) + kKeys == kChunk) {
+          sparse_.add(at.col - in_chunk(at), end);
+        }
+        break;
       case Op::kSample:
         return for_edges(at, [&](int i, int j, int64_t e) { out<T>()[e] = a.entry(i, j); });
       case Op::kCount:
@@ -143,12 +164,7 @@ class Runner {
         unpack_panel(&total_[i / W * dim], dim, rows, std::min(W, at.rows - i));
       }
     } else if (step_->op == Op::kSparseCopy) {
-      const Csr query = csr(0);
-      for (int i = 0; i < at.rows; ++i) {
-        for (int64_t p = query.ptr[at.row + i]; p < query.ptr[at.row + i + 1]; ++p) {
-          out<T>()[p] = sparse_.at(query.col[p], i);
-        }
-      }
+      sparse_.for_entries([sums = out<T>()](int64_t p, T sum) { sums[p] = sum; });
     }
   }
 
@@ -161,7 +177,9 @@ class Runner {
   Item* out() const {
     return static_cast<Item*>(job_->arrays[step_->out]);
   }
-  Csr csr(int i) const { return {data<T>(i), data<int64_t>(i + 1), data<int64_t>(i + 2)}; }
+
+  static int64_t in_chunk(const Window& at) { return (at.col - at.first) % kChunk; }
+  Tile<T> chunk_tile(const Window& at) const { return {sparse_.chunk() + in_chunk(at) * G, 1, G}; }
 
   T element(int64_t i) const {
     const bool id = step_->op == Op::kRowId || step_->op == Op::kColId;
@@ -241,11 +259,11 @@ class Runner {
   Vec<T> lanes_[G];  // a value for each row
   const SweepJob* job_;
   const Step* step_;
-  bool finite_;  // the rows that it reads on the key side hold no NaN or infinity
+  const Source<T>* source_;
   const Tile<T>* args_[3];
   Tile<T> tile_;
   Buffer<Vec<T>> panel_, total_;
-  CsrPanel<T> sparse_;
+  CsrStrip<T> sparse_;
   int64_t next_[kRows];  // each row's place in a list
 };
 
@@ -253,16 +271,24 @@ template <class T>
 void sweep(const SweepJob& job, const Runtime& runtime) {
   constexpr int kRows = G * kLanes<T>;
   const int64_t strips = ceil_div(job.rows, kRows);
-  std::vector<bool> finite(job.count, true);
+  std::vector<Source<T>> sources(job.count);
   double cycles = 0;  // for a column of a strip
   for (int64_t s = 0; s < job.count; ++s) {
     const Step& step = job.steps[s];
     const bool sparse = step.op == Op::kSparseDot || step.op == Op::kSparseCopy;
     const int64_t source = step.data[sparse ? 3 : 0];
-    if (sparse || step.op == Op::kCopy) {
-      finite[s] = all_finite(static_cast<const T*>(job.arrays[source]), job.sizes[source]);
+    if (step.op == Op::kCopy) {
+      sources[s].finite = all_finite(static_cast<const T*>(job.arrays[source]), job.sizes[source]);
     }
-    cycles += G + (sparse ? 1.5 * G * job.sizes[source] / job.cols : G * step.width / 2.0);
+    for (int64_t r = 0; sparse && !sources[s].postings; ++r) {
+      if (r == s) {
+        sources[s].postings =
+            std::make_shared<Postings<T>>(csr(job, step, 3), job.cols, step.number);
+      } else if (std::equal(step.data + 3, step.data + 6, job.steps[r].data + 3)) {
+        sources[s].postings = sources[r].postings;
+      }
+    }
+    cycles += G + (sparse ? 0.5 * G * job.sizes[source] / job.cols : G * step.width / 2.0);
   }
 
   struct Worker {
@@ -280,13 +306,14 @@ void sweep(const SweepJob& job, const Runtime& runtime) {
       if (from < to) first = std::min(first, from), last = std::max(last, to);
     }
     if (first >= last) return;
+    at.first = first, at.last = last;
 
     Worker& worker = workers[thread];
     if (!worker.runners) {
       worker.runners.reset(new Runner<T>[job.count]);
       Vec<T>* tiles = worker.tiles.reserve(ceil_div(job.tiles, kBlock / kKeys) * G * kBlock);
       for (int64_t s = 0; s < job.count; ++s) {
-        worker.runners[s].bind(job, job.steps[s], finite[s], worker.runners.get(), tiles);
+        worker.runners[s].bind(job, job.steps[s], sources[s], worker.runners.get(), tiles);
       }
     }
     for (int64_t s = 0; s < job.count; ++s) worker.runners[s].begin(at);

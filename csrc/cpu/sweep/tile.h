@@ -15,6 +15,7 @@ constexpr int kKeys = 48;  // columns in a tile: few, so that a program's tiles 
 struct Window {
   int64_t row, col;
   int rows, cols;
+  int64_t first = 0, last = 0;  // the columns that the strip visits
 
   int64_t row_of(int lane) const { return row + std::min(lane, rows - 1); }
 };
