@@ -50,9 +50,9 @@ class Search(NamedTuple):
 
 
 def _edges_into(indices: Tensor, start: int, block: Tensor) -> Edges:
-    """The edges that end in a block, as rows of it; the others become padding."""
+    """The edges that end in a block, as rows of it; the others turn negative, which is padding."""
     local = indices - start
-    return Edges(None, local.masked_fill_(local >= block.shape[-2], -1).clamp_min_(-1))
+    return Edges(None, local.masked_fill_(local >= block.shape[-2], -1))
 
 
 def _add(total: Tensor | None, part: Tensor | None) -> Tensor | None:

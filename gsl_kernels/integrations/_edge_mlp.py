@@ -14,10 +14,12 @@ from torch_geometric.nn import MLP, Linear
 from .._checks import accumulator, autocast_dtype, cast
 from .._products import aggregate
 from ..backends.base import Edges
+from ._attend import can_inspect
 
+MAX_LOSS = 256
+"""The shortcut rounds relative to the points, not their offsets. It may lose this factor."""
 COORDINATES = 8
-"""Up to this many features, offsets are taken before the layer instead. The shortcut saves least
-there, and would round away the offsets of points far from the origin."""
+"""Up to this many features are taken to be coordinates, which may lie far from the origin."""
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -50,6 +52,16 @@ def _sum_of_ends(source: Tensor, target: Tensor, edges: Tensor, backend: str) ->
     return cast(total, rows.dtype)
 
 
+def _keeps_offsets(source: Tensor, target: Tensor, edges: Tensor) -> bool:
+    if not can_inspect(source):
+        return source.shape[1] > COORDINATES
+    # An even spread would keep meeting the same neighbour of each point, such as the point itself.
+    spread = torch.linspace(0, 1, min(edges.shape[1], 1024), dtype=torch.float64).square()
+    j, i = edges[:, (spread * (edges.shape[1] - 1)).long()]
+    source, target = source.detach()[j], target.detach()[i]
+    return bool(target.abs().sum() <= MAX_LOSS * (source - target).abs().sum())
+
+
 def edge_messages(
     network: Any, source: Tensor, target: Tensor, edges: Tensor, backend: str
 ) -> Tensor:
@@ -57,7 +69,7 @@ def edge_messages(
     d = source.shape[1]
     # In half precision, the difference of two rounded products would lose the neighbours' offsets.
     exact = source.dtype == target.dtype == accumulator(source.dtype) and not autocast_dtype(source)
-    parts = _split(network) if exact and d > COORDINATES else None
+    parts = _split(network) if exact and _keeps_offsets(source, target, edges) else None
     if parts is None or parts[0].weight.shape[1] != 2 * d:
         source, target = pad(source, (d, 0)), torch.cat((target, -target), 1)
         return network(_sum_of_ends(source, target, edges, backend))

@@ -20,7 +20,6 @@ from torch_geometric.transforms import Center, Compose
 
 import gsl_kernels as gk
 from gsl_kernels import reference
-from gsl_kernels.integrations import _edge_mlp
 from gsl_kernels.integrations.pyg import DynamicEdgeConv, KNNGraph
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -126,8 +125,7 @@ def hooked():
         hooked,
     ],
 )
-def test_splitting_the_first_layer_changes_no_network(make, monkeypatch):
-    monkeypatch.setattr(_edge_mlp, "COORDINATES", 0)
+def test_splitting_the_first_layer_changes_no_network(make):
     conv, x = DynamicEdgeConv(make(), 4).double(), torch.randn(20, 3).double().requires_grad_()
     conv(x)  # a lazy layer takes its shape
     static = EdgeConv(torch.nn.Identity())
@@ -148,6 +146,7 @@ def test_offsets_survive_far_from_the_origin(dtype, origin):
     conv.nn.weight.data[:, :3] = 0
     x = (torch.randn(50, 3) + origin).to(dtype)
     assert_close(conv(x), conv(x - origin))
+    assert_close(*torch.vmap(conv)(torch.stack((x, x - origin))))
 
 
 def test_dynamic_edge_conv_compiles_whole_with_a_batch():
