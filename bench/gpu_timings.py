@@ -151,23 +151,24 @@ def threshold_case() -> Case:
     return f"threshold graph times 16 columns, with gradients, n={THRESHOLD_NODES}, d=64", steps, {}
 
 
-def words_case() -> Case:
+def words_cases() -> Iterator[Case]:
     """Features as sparse as Cora's."""
     words = (torch.rand(THRESHOLD_NODES, 1433, device=DEVICE) < 0.0127).float()
-    x = randn(THRESHOLD_NODES, 16)
-    methods: Methods = {
-        "triton": partial(implicit_graph, words.to_sparse_csr(), x),
-        "triton on dense features": partial(implicit_graph, words, x),
-        "dense": partial(dense_graph, words, x),
-    }
-    return f"threshold graph times 16 columns, n={THRESHOLD_NODES}, 18 of 1,433 words", methods, {}
+    forms = {"triton": words.to_sparse_csr(), "triton on dense features": words}
+    x, size = randn(THRESHOLD_NODES, 16), f"n={THRESHOLD_NODES}, 18 of 1,433 words"
+    methods: Methods = {name: partial(implicit_graph, z, x) for name, z in forms.items()}
+    methods["dense"] = partial(dense_graph, words, x)
+    yield f"threshold graph times 16 columns, {size}", methods, {}
+    methods = {name: partial(gk.topk, z, z, 16, backend="triton") for name, z in forms.items()}
+    methods["dense"] = lambda: (words @ words.T).topk(16)
+    yield f"dot, k=16, {size}", methods, {}
 
 
 def cases() -> Iterator[Case]:
     yield from map(knn_case, KNN_TARGETS_MS)
     yield from map(attention_case, (torch.bfloat16, torch.float32))
     yield threshold_case()
-    yield words_case()
+    yield from words_cases()
     x = randn(ATTENTION_NODES, 64)
     inputs = {
         "random": x,

@@ -10,7 +10,7 @@ from . import _weights
 from ._checks import cast
 from ._library import operator
 from ._sparse import edge_products
-from .backends import cpu, resolve
+from .backends import chunked, resolve
 from .backends.base import Selection
 from .graph import listing, pairs
 from .tiles.formula import sparse_sides
@@ -77,11 +77,11 @@ def select_sparse(
     options: Any = None, None, None, row_scale, mask, spans, scale, 1.0, exclude_self, k, False
     if k == 0 or len(query_ptr) == 1:
         return _like_select(query, query_ptr, k, backend)
-    if resolve(backend, query.device) is cpu:
+    if (kernels := resolve(backend, query.device)) is not chunked:
         blank = (query.new_empty(side.shape[0], 0) for side in sides)
-        return cpu.select(Selection._make(("none", *blank, *options)), *sides)[:2]
+        return kernels.select(Selection._make(("none", *blank, *options)), *sides)[:2]
 
-    # The other back ends list the scores, a bounded number of rows at a time.
+    # The chunked back end lists the scores, a bounded number of rows at a time.
     ranking = pairs.ranking(Selection._make(("sparse_dot", *sides, *options)), backend)
     row, col, found = listing.best_entries(listing.Term(*ranking[:2]), ranking.grid, k)
     at = row, torch.arange(len(row), device=row.device) - torch.searchsorted(row, row)

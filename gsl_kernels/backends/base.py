@@ -73,10 +73,12 @@ class Backend(Protocol):
     def describe(self) -> str:
         """One line for `gslk info`."""
 
-    def select(self, job: Selection) -> tuple[Tensor, Tensor, Tensor | None]:
+    def select(self, job: Selection, *sparse: Sparse) -> tuple[Tensor, Tensor, Tensor | None]:
         """Values, int64 indices and, if asked, the values' softmax; each `[..., s, k]`.
 
         Best first. Padding is -inf, -1 and 0. A row with no value above -inf has weights 0.
+        `sparse` is a query and a key whose inner product stands in for the pair "none". The
+        chunked back end does not take them.
         """
 
     def edge_pairs(

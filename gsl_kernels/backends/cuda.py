@@ -13,6 +13,7 @@ import _gsl_kernels_cuda as native
 import torch
 from torch import Tensor
 
+from .._sparse import Sparse
 from . import triton
 from .base import Edges, Selection
 from .cpu import DTYPES, PAIRS, address
@@ -51,10 +52,10 @@ def _run(kernel: Callable[[bytes], None], device: torch.device, *fields: int | f
         kernel(struct.pack(f"qQ{layout}", *stream, *fields))
 
 
-def select(selection: Selection) -> tuple[Tensor, Tensor, Tensor | None]:
+def select(selection: Selection, *sparse: Sparse) -> tuple[Tensor, Tensor, Tensor | None]:
     fits = selection.query.shape[-1] <= MAX_FEATURES and selection.k <= MAX_KEPT
-    if not (fits and screen.applies(selection)):
-        return triton.select(selection)
+    if sparse or not (fits and screen.applies(selection)):
+        return triton.select(selection, *sparse)
     job = Job(selection, tuning.current(selection.query.device))
     job.tile_by(_BLOCK_ROWS)
     splits = job.splits(_BLOCK_ROWS)

@@ -36,14 +36,14 @@ SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # sm_86 and sm_89 run the same til
 TENSOR_CORES = {80: "HMMA", 90: "HGMMA"}
 ON_TENSOR_CORES = {"bins_kernel", "hits_kernel"}
 
-architectures = pytest.mark.parametrize("arch", TUNINGS)
+architectures = pytest.mark.parametrize("arch", TUNINGS, ids="sm{}".format)
 
 
 def meta(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def select(pair, dtype, d, k, n=16_384, m=100_000, spans=False, biases=False, mask=None):
+def select(pair, dtype, d, k, n=16_384, m=100_000, spans=False, biases=False, mask=None, sparse=()):
     small = functools.partial(meta, dtype=torch.promote_types(dtype, torch.float32))
     backend.select(
         Selection(
@@ -53,7 +53,8 @@ def select(pair, dtype, d, k, n=16_384, m=100_000, spans=False, biases=False, ma
             None if mask is None else meta(n, m, dtype=mask),
             meta(3, n, dtype=torch.int64) if spans else None,
             *(0.5, 0.2, spans, k, True),
-        )
+        ),
+        *sparse,
     )
 
 
@@ -74,8 +75,11 @@ def tiles(*names, dtype=torch.float32, n=100, m=90, **numbers):
         programs.run(backend, getattr(programs, name)(**numbers))
 
 
-def csr_products():
-    x, index = bag_of_words(50, 40, device="meta"), meta(500, dtype=torch.int64)
+def sparse_features():
+    for width, k in ((40, 8), (10**9, 128)):
+        x = bag_of_words(50, width, device="meta")
+        select("none", torch.float32, 0, k, 50, 50, spans=k > 8, sparse=(x, x))
+    index = meta(500, dtype=torch.int64)
     for weight in (None, meta(500)):
         backend.sparse_products(x, x, index, index, weight)
 
@@ -108,7 +112,7 @@ CASES = {
     "every step": functools.partial(tiles, *NAMES),
     "double threshold": functools.partial(tiles, "thresholded", dtype=torch.float64),
     "learned graphs": learned_graphs,
-    "CSR products": csr_products,
+    "sparse features": sparse_features,
 }
 
 

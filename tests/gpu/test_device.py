@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 import gsl_kernels as gk
 from gpu import features
+from gsl_kernels import reference
 from ops.gpu_targets import TARGETS
 from ops.oracle import check_topk
 
@@ -109,3 +110,52 @@ def test_more_than_2_to_the_31_elements(backend):
     top = gk.topk(query, key, 2, "l2", backend=backend)
     assert top.indices[:, 0].tolist() == list(range(len(key) - 40, len(key)))
     assert torch.equal(gk.topk_attention(query, key, key, 1, score="l2", backend=backend), query)
+
+
+def threshold_step(inputs, backend):
+    query, key, x = inputs
+    graph = gk.threshold_graph(query, key, 0.0, "dot", store=False, backend=backend)
+    out = graph @ x
+    return out, *torch.autograd.grad(out, inputs, x)
+
+
+def test_a_threshold_graph_is_exact_and_never_waits(backend):
+    """Small integers keep every sum exact, in whatever order."""
+    inputs = [x.detach().round().requires_grad_() for x in leaves(3001)]
+    threshold_step(inputs, backend)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        got = threshold_step(inputs, backend)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    out = reference.threshold_graph(*inputs[:2], 0.0, "dot") @ inputs[2].double()
+    want = out.float(), *torch.autograd.grad(out, inputs, inputs[2].double())
+    assert_close(got, want, rtol=0, atol=0)
+
+
+def test_a_threshold_graph_repeats_on_request(backend):
+    inputs = leaves(3001)
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, second = threshold_step(inputs, backend), threshold_step(inputs, backend)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_close(first, second, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("score", "sparse"), [("dot", False), ("l2", False), ("dot", True)])
+def test_a_score_has_the_same_bits_in_every_kernel(backend, score, sparse):
+    sides = [torch.randn(500, 100, device="cuda").relu() for _ in range(2)]
+    sides = [x.to_sparse() if sparse else x for x in sides]
+    graph = gk.threshold_graph(*sides, -torch.inf, score, store=False, backend=backend)
+    eye, listed = torch.eye(500, device="cuda"), graph.to_dense()
+    assert torch.equal(graph @ eye, listed) and torch.equal(graph.T @ eye, listed.T)
+
+
+@pytest.mark.parametrize("width", [1433, 10**8])
+def test_many_sparse_keys(backend, width):
+    x = (torch.rand(20_011, 1433, device="cuda") < 0.0127).float()
+    index = x.nonzero().T * torch.tensor([[1], [width // 1433]], device="cuda")
+    words = torch.sparse_coo_tensor(index, x[x > 0], (len(x), width))
+    got, want = (gk.topk(y, y, 16, backend=backend) for y in (words, x))
+    assert torch.equal(got.indices, want.indices) and torch.equal(got.values, want.values)

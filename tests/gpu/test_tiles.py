@@ -11,7 +11,8 @@ from gsl_kernels.backends import chunked, triton
 from gsl_kernels.backends.triton import csr, tiles, tuning
 from gsl_kernels.tiles import formula as f
 from gsl_kernels.tiles.program import flatten
-from ops.gpu_targets import DEVICE, running
+from ops import test_threshold
+from ops.gpu_targets import DEVICE, TARGETS, running
 
 
 def check(programs, outputs, reach=None, **changes):
@@ -85,3 +86,9 @@ def test_products_on_edges(weighted):
     args = (query, key, row, col, weight if weighted else None)
     with running("triton", csr=tuning.AMPERE.csr):
         assert_close(triton.sparse_products(*args), chunked.sparse_products(*args))
+
+
+@pytest.mark.parametrize("name", test_threshold.METHODS)
+def test_each_method_of_a_graph_with_implicit_and_stored_parts(name):
+    with running("triton"):
+        test_threshold.test_each_method(TARGETS[0], name, "mixed")

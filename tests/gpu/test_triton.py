@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import gsl_kernels as gk
 from gsl_kernels.backends import chunked, triton
 from gsl_kernels.backends.base import Edges
 from gsl_kernels.backends.triton import best, job, stream, tuning
@@ -50,6 +51,21 @@ def test_few_queries_share_out_the_keys(launched, dtype):
     with running("triton", processors=8, split_keys=600):
         check_same_as_reference(ops, query, key, 6, score="l2", attn_mask=torch.rand(2000) < 0.5)
     assert launched == [stream.stream_kernel.fn.__name__, best.merge_kernel.fn.__name__]
+
+
+@pytest.mark.parametrize(("ops", "panel_bytes"), [(ops, 0), (TARGETS[-1], 1 << 20)])
+def test_sparse_features_take_one_launch(launched, ops, panel_bytes):
+    x = (torch.randint(1, 4, (100, 90)) * (torch.rand(100, 90) < 0.05)).float()
+    options = {
+        "batch": torch.arange(100) // 45,
+        "exclude_self": True,
+        "rows": torch.arange(40, 99, 3),
+    }
+    with running(ops.backend, stream_csr=tuning.AMPERE.stream_csr, panel_bytes=panel_bytes):
+        got = ops.topk(x.to_sparse(), x.to_sparse(), 3, **options)
+    want = gk.topk(x, x, 3, **options)
+    assert torch.equal(got.indices, want.indices) and torch.equal(got.values, want.values)
+    assert launched == ["stream_kernel"]
 
 
 @pytest.mark.parametrize("score", ["dot", "l2"])

@@ -1,16 +1,12 @@
 """The conformance suite runs on every back end: a test that takes `ops` runs once for each."""
 
-import contextlib
-
 import pytest
 import torch
 
+from ops import gpu_targets
 from ops.targets import CPU_TARGETS, TARGETS
 
-with contextlib.suppress(ModuleNotFoundError):
-    from ops import gpu_targets
-
-    TARGETS = [*TARGETS, *gpu_targets.TARGETS]
+TARGETS = [*TARGETS, *gpu_targets.TARGETS]
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,12 @@ from torch.testing import assert_close
 from ops.oracle import SCORES, make_score
 
 
+@pytest.fixture
+def ops(tile_ops):
+    """No GPU target screens float64, so all of them would run the same kernels."""
+    return tile_ops
+
+
 def problem(name):
     query, key, value = (torch.randn(2, n, 3).double().requires_grad_() for n in (5, 7, 7))
     score = make_score(name, 3, torch.float64)

@@ -74,6 +74,8 @@ class Job:
         self.tensors = Tensors._make((*dense, mask, offsets, spans, values, indices, weights))
         self.args: dict[str, Any] = {
             "job": self.tensors,
+            "csr": None,
+            "panel": None,
             "s": self.s,
             "m": self.m,
             "d": self.d,

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..._sparse import Sparse
 from .best import (
     Lists,
     beats,
@@ -17,6 +18,7 @@ from .best import (
     store_results,
     to_order,
 )
+from .csr import Panel, panel_of, panel_products, rows_of
 from .job import MAX_KEPT, Chunk, Job, Queries, Tensors, eligible, key_range, locate
 from .launch import INTERPRETED, Index, Size, kernel
 from .pairs import add_pair_tile
@@ -46,6 +48,8 @@ def _apply_mask(
 @kernel
 def stream_kernel(
     job: Tensors,
+    csr: tl.tensor,
+    panel: Panel,
     lists: tl.tensor,
     capacity: Size,
     counts: tl.tensor,
@@ -78,6 +82,8 @@ def stream_kernel(
         if tl.max(active.to(tl.int32)) == 0:
             return
     low, high = key_range(queries, active, m)
+    if panel is not None:  # each tile is one of its blocks
+        low = low // COLS * COLS
     split, splits = tl.program_id(1), tl.num_programs(1)
     tiles = tl.maximum(tl.cdiv(tl.cdiv(tl.maximum(high - low, 0), COLS) - split, splits), 0)
     # Tiles go in √tiles strided sweeps. Were keys sorted so that each beats all before it, only
@@ -100,11 +106,14 @@ def stream_kernel(
         best_cols = tl.zeros((ROWS, KEPT), tl.int32)
         for sweep in range(sweeps):
             for tile in range(sweep, tiles, sweeps):
-                cols = low + (tile * splits + split) * COLS + tl.arange(0, COLS)
+                first_col = low + (tile * splits + split) * COLS
+                cols = first_col + tl.arange(0, COLS)
                 keys = first_key + tl.minimum(cols, m - 1)
                 ranks = tl.zeros((ROWS, COLS), FLOAT)
                 key_rows = job.key + keys * d
                 ranks = add_pair_tile(ranks, query_rows, key_rows, job.weight, d, PAIR, DEPTH, EVEN)
+                if panel is not None:
+                    ranks = panel_products(csr, queries.at, panel, first_col // COLS, COLS)
                 if job.key_bias is not None:
                     ranks += tl.load(job.key_bias + keys)[None, :]
                 allowed = eligible(queries, cols[None, :], exclude_self) & active[:, None]
@@ -128,6 +137,8 @@ def stream_kernel(
 
 
 def tile_of(job: Job) -> Tile:
+    if job.args["panel"] is not None:
+        return job.tuning.stream_csr
     single = job.tensors.scores.dtype == torch.float32
     products = single and job.args["PAIR"] == "dot"
     tile = job.tuning.stream_dot if products else job.tuning.stream
@@ -180,3 +191,9 @@ def select(job: Job) -> None:
     lists = new_lists(job, job.slots, splits * job.k)
     scan(job, everything, lists, splits)
     merge(job, everything, lists, splits * job.k)
+
+
+def select_sparse(job: Job, query: Sparse, key: Sparse) -> None:
+    """For a job with no features of its own, and one head."""
+    job.args |= {"csr": rows_of(query), "panel": panel_of(key, job.tuning.stream_csr.cols)}
+    select(job)

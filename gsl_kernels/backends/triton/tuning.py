@@ -53,6 +53,7 @@ class Tuning(NamedTuple):
 
     stream_dot: Tile = Tile(32, 64, 16, 4, 2)
     stream: Tile = Tile(16, 128, 4, 4)
+    stream_csr: Tile = Tile(16, 32, 1, 4)
     merge: Tile = Tile(1, 128, 1, 1)
     prepare: Tile = Tile(32, 1, 64, 4)
     bins: Tile = Tile(128, 64, 128, 4, 3)
@@ -77,6 +78,7 @@ INTERPRETER = Tuning(
     processors=1,
     stream_dot=Tile(128, 512, 64, 4),
     stream=Tile(128, 256, 16, 4),
+    stream_csr=Tile(128, 128, 1, 4),
     merge=Tile(128, 256, 1, 4),
     prepare=Tile(128, 1, 128, 4),
     threshold=Tile(128, 1, 1, 4),

@@ -79,7 +79,7 @@ def sweep(job: Sweep) -> None:
         calls.append(bind(_FUNCTIONS.get(step.op, step.op), step.args, given, values))
     tile = tuned.sweep
     if sum(step.op in PAIRS + PRODUCTS for step in job.program) > 4:
-        tile = tile._replace(warps=2 * tile.warps)  # or so many tiles would spill
+        tile = tile._replace(warps=max(tile.warps, 8))  # or so many tiles would spill
     bands = cdiv(n, tile.rows)
     splits = _splits(job, bands, tuned)
     staged = any(step.op in PRODUCTS for step in job.program)
