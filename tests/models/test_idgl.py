@@ -106,6 +106,14 @@ def test_sparse_features(form):
     compare(data, **FORMS[form] | {"epsilon": 0.1 if form != "factored" else 0})
 
 
+@pytest.mark.parametrize("form", ["plain", "anchors"])
+def test_batch_of_sparse_features_without_edges(form):
+    data = without_edges(random_batch((12, 1, 7)))
+    x = torch.rand(20, 9).double() * (torch.rand(20, 9) < 0.7)
+    data.x = x.to_sparse()
+    compare(data, "graph", **FORMS[form])
+
+
 @pytest.mark.parametrize("form", ["plain", "factored", "anchors", "factored anchors"])
 def test_dropout_with_equal_masks(form):
     rates = {"dropout": 0.3, "iteration_dropout": 0.2, "feature_dropout": 0.4}

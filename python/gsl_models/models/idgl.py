@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import gsl_kernels as gk
 
-from ..features import dropout, to_dense
+from ..features import dropout
 from ..nn import Layout, State
 from ..nn.factored import Factored
 from ..nn.links import TINY, AnchorLinks, Links, Matrix, Penalty, evaluate, least_distance
@@ -215,9 +215,7 @@ class IDGL(KNNGCN):
             return gk.threshold_graph(
                 query, key, s.epsilon, score, batch=batch, key_batch=key_batch
             )
-        top = gk.topk(
-            to_dense(query), to_dense(key), s.top_k, score, batch=batch, key_batch=key_batch
-        )
+        top = gk.topk(query, key, s.top_k, score, batch=batch, key_batch=key_batch)
         return replace(top, values=top.values.relu()).graph()
 
     def _refined(self, trace: _Trace, running: Tensor) -> Matrix:

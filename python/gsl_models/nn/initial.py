@@ -5,7 +5,6 @@ from torch import Tensor
 
 import gsl_kernels as gk
 
-from ..features import to_dense
 from .state import Layout
 
 
@@ -24,7 +23,6 @@ def nearest_graph(x: Tensor, k: int, layout: Layout, symmetric: bool) -> gk.Grap
         parts.append(gk.threshold_graph(share, ones, 0.0, score="dot", batch=layout.batch))
     if not parts or not bool(whole.all()):
         rows = (~whole).nonzero().squeeze(1)
-        x = to_dense(x)
         nearest = gk.topk(x, x, k, "cosine", batch=layout.batch, rows=rows).indices
         edges = torch.stack((rows[:, None].expand_as(nearest).flatten(), nearest.flatten()))
         weights = torch.full(edges.shape[1:], 1 / k, dtype=x.dtype, device=x.device)

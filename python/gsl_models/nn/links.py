@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gsl_kernels as gk
 
+from ..features import is_sparse
 from .factored import Factored
 from .rows import Moments, moments
 from .segments import graph_sums, positions
@@ -53,6 +54,14 @@ def least_distance(a: Tensor, b: Tensor) -> Tensor:
     return ((a - b).abs() - ROUNDING * (a + b)).relu().square()
 
 
+def _picker(layout: Layout, places: Tensor, dtype: torch.dtype) -> Tensor:
+    """A graph times this has, in each row, the entries at these places within the row's graph.
+
+    The graphs of a batch do not meet, so one column serves the j-th node of them all.
+    """
+    return (positions(layout)[:, None] == places).to(dtype)
+
+
 def _inverse(degree: Tensor) -> Tensor:
     return 1 / degree.clamp_min(TINY)[:, None]
 
@@ -84,6 +93,27 @@ class Penalty:
         if self.frobenius:
             wanted["frobenius"] = graph.lazy.squared_norm()
         return wanted
+
+    def of_columns(self, weights: Tensor) -> Results:
+        """The results of `requests` for a graph given densely, as `_picker` lays it out."""
+        results = {}
+        if self.smoothness:
+            results["smoothness"] = (weights * self._distances).sum(1) / 2
+        if self.frobenius:
+            results["frobenius"] = weights.square().sum(1)
+        return results
+
+    @cached_property
+    def _distances(self) -> Tensor:
+        """`‖x_i - x_j‖²` in that layout, and anything finite past the end of a graph."""
+        x, layout = self.x, self.layout
+        places = torch.arange(int(layout.sizes.max()), device=x.device)
+        picker = _picker(layout, places, x.dtype)
+        if not is_sparse(x):
+            return -(gk.threshold_graph(x, x, -torch.inf, "l2", batch=layout.batch) @ picker)
+        inner = gk.threshold_graph(x, x, -torch.inf, "dot", batch=layout.batch) @ picker
+        squares, columns = self._moments[0], layout.ptr[layout.graph_ids, None] + places
+        return squares[:, None] + squares[columns.clamp_max(len(squares) - 1)] - 2 * inner
 
     def total(self, results: Results, degree: Tensor) -> Tensor:
         sizes = self.layout.sizes.clamp_min(1)
@@ -160,7 +190,7 @@ class AnchorLinks(Links):
         gathered = (self.graph.T @ values) * _inverse(self.found["columns"])
         wanted = {"product": self.graph.lazy @ gathered}
         if penalty.smoothness or penalty.frobenius:
-            wanted |= penalty.requests(self._between_anchors(penalty.layout))
+            wanted |= self._between_anchors(penalty)
         return wanted
 
     def finish(self, results: Results, penalty: Penalty) -> tuple[Tensor, Tensor]:
@@ -173,22 +203,18 @@ class AnchorLinks(Links):
         edges = torch.stack((self.anchors[anchor], node))
         return gk.Graph.from_edge_index(edges, weights, len(self.found["degree"]))
 
-    def _between_anchors(self, layout: Layout) -> Matrix:
-        """`Rᵀ diag(R1)⁻¹ R`."""
-        r, inverse = self.graph, _inverse(self.found["degree"])
+    def _between_anchors(self, penalty: Penalty) -> Requests:
+        """The penalty's terms on `Rᵀ diag(R1)⁻¹ R`."""
+        r, inverse, layout = self.graph, _inverse(self.found["degree"]), penalty.layout
         if isinstance(r, Factored):
-            return Factored(r.right @ (r.left.T @ (inverse * r.left)), r.right)
-        # The graphs of a batch do not meet, so one product serves the j-th anchor of them all.
+            return penalty.requests(Factored(r.right @ (r.left.T @ (inverse * r.left)), r.right))
         places = torch.arange(int(layout.sizes.max()), device=inverse.device)
         blocks = places.split(max(BLOCK // len(inverse), 1))
 
         def columns(block: Tensor) -> Tensor:
-            return r.T @ (inverse * (r @ (positions(layout)[:, None] == block).to(inverse.dtype)))
+            return r.T @ (inverse * (r @ _picker(layout, block, inverse.dtype)))
 
         if len(blocks) == 1:
-            weights = columns(places)
-        else:
-            weights = torch.cat([checkpoint(columns, b, use_reentrant=False) for b in blocks], 1)
-        row, place = weights.detach().nonzero(as_tuple=True)
-        edges = torch.stack((layout.ptr[layout.graph_ids][row] + place, row))
-        return gk.Graph.from_edge_index(edges, weights[row, place], layout.num_nodes)
+            return penalty.of_columns(columns(places))
+        parts = [checkpoint(columns, block, use_reentrant=False) for block in blocks]
+        return penalty.of_columns(torch.cat(parts, 1))
