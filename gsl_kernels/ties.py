@@ -126,8 +126,8 @@ def topk_graph(
     if ties == "all":
         weights, indices, tied = select_with_ties(job, normalize, backend)
     else:
-        values, indices, _ = select(job, backend)
-        weights, tied = getattr(_weights, normalize)(values), None
+        values, indices, weights = select(job._replace(softmax=normalize == "softmax"), backend)
+        weights, tied = weights if normalize == "softmax" else _weights.sparsemax(values), None
     n, s = query.shape[-2], indices.shape[-2]
     top = TopK(weights, indices, rows, (n, key.shape[-2]), backend)
     keep = top.mask if normalize == "softmax" else top.mask & (weights != 0)

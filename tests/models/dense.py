@@ -45,8 +45,11 @@ def sparsemax(alpha):
     return (alpha - levels.gather(1, (z > levels).sum(1, keepdim=True) - 1)).relu()
 
 
-def normalize(alpha, sparsifier, k, ranks=None):
-    kept = best(alpha if ranks is None else ranks, k)
+def normalize(alpha, sparsifier, k, ranks=None, ties="first"):
+    ranks = alpha if ranks is None else ranks
+    kept = best(ranks, k)
+    if ties == "all":  # up to rounding, which differs between the equal entries of a product
+        kept = ranks >= ranks.masked_fill(~kept, inf).amin(1, keepdim=True) - 1e-12
     if sparsifier == "topk":  # Eq. 5 and 6
         return alpha.masked_fill(~kept, -inf).softmax(1)
     if sparsifier == "sparsemax":
@@ -79,7 +82,7 @@ def learner(module, x, a, given, features=None):
         rows = (given != 0).sum(1).argsort(stable=True)[:count]
     ranks = module.scale * scores(module.score, h)
     alpha = ranks.relu() if isinstance(module.score, gk.scores.WeightedL1) else ranks
-    s = normalize(alpha, module.sparsifier, module.k, ranks)
+    s = normalize(alpha, module.sparsifier, module.k, ranks, module.ties)
     s = s * torch.isin(torch.arange(len(x)), rows)[:, None]
     fusion = module.fusion
     if fusion.kind in ("learned", "average"):

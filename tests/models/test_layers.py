@@ -28,9 +28,11 @@ def pieces(batch):
     return [(batch.x[span], a[span, span], a[span, span]) for span in spans]
 
 
-def check_learner(sizes=(7, 1, 23, 3), **options):
+def check_learner(sizes=(7, 1, 23, 3), one_hot=False, **options):
     module = dense.shaken(GraphLearner(5, **{"k": 3, "regularizer": HEAVY, **options}))
     batch = random_batch(sizes)
+    if one_hot:
+        batch.x = torch.eye(5).double()[batch.x.argmax(1)]
     fused, penalties = zip(*(dense.learner(module, *p) for p in pieces(batch)), strict=True)
     edges, weights, penalty = module(*inputs_of(batch))
     dense.assert_same(
@@ -50,6 +52,12 @@ def test_learner_scores_and_sparsifiers(score, sparsifier):
 @pytest.mark.parametrize("sample", [None, 2, 0.4])
 def test_learner_fusions_and_samples(fusion, sample):
     check_learner(fusion=fusion, sample=sample)
+
+
+@pytest.mark.parametrize("score", ["additive", "cosine"])
+@pytest.mark.parametrize("sample", [None, 0.4])
+def test_all_ties_are_kept_on_request(score, sample):
+    check_learner((7, 1, 60), one_hot=True, score=score, sample=sample, ties="all")
 
 
 def test_node_gates():
@@ -145,7 +153,17 @@ def test_isolated_nodes_loops_and_duplicates_stay_finite(edges, sample, sparsifi
     assert all(value.isfinite().all() for value in (loss, *gradients))
 
 
-@pytest.mark.parametrize("options", [{}, {"projection": 4}, {"share_weight": True}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"projection": 4},
+        {"share_weight": True},
+        {"score": "cosine", "fusion": "feature"},
+        {"score": "weighted-cosine", "sparsifier": "sparsemax", "sample": 0.5},
+    ],
+    ids=str,
+)
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
 def test_sparse_features_give_the_dense_result(options):
     module, graph = dense.shaken(GSLConv(30, 3, **options)), random_graph(12, 30)

@@ -9,7 +9,7 @@ from torch_geometric.data import Data
 
 import gsl_kernels as gk
 
-from ..features import dropout, to_dense
+from ..features import dropout
 from ..nn import GSLConv, GSLPool, Regularizer, State, readout
 from ..settings import bounded
 from .base import Model, Output, Shape
@@ -33,6 +33,7 @@ class DGSLNSettings(PoolSettings):
     scale: float = bounded(1.0)
     sample: int | float | None = bounded(None)
     sparsifier: Literal["topk", "dense", "sparsemax", "knn"] = "topk"
+    ties: Literal["first", "all"] = "first"
     fusion: Literal["scalar", "feature", "node", "average", "learned"] = "scalar"
     gate: float = bounded(0.2)
     fixed_graph: bool = False
@@ -47,7 +48,7 @@ class DGSLNSettings(PoolSettings):
 
 
 def _learner_options(shape: Shape, settings: DGSLNSettings) -> dict[str, Any]:
-    names = ("k", "score", "projection", "scale", "sample", "sparsifier", "fusion", "gate")
+    names = ("k", "score", "projection", "scale", "sample", "sparsifier", "ties", "fusion", "gate")
     terms = ("smoothness", "barrier", "frobenius", "divergence", "reduction")
     regularizer = Regularizer(**{name: getattr(settings, name) for name in terms})
     options = {name: getattr(settings, name) for name in names}
@@ -83,11 +84,11 @@ class DGSLN(Model):
         state, k = super().prepare(data), self.settings.initial_k
         if self.shape.has_edges or not k or state.layout.edge_index.numel():
             return state
-        x, layout = to_dense(state.x), state.layout
+        x, layout = state.x, state.layout
         nearest = gk.topk(x, x, k, "cosine", batch=layout.batch, exclude_self=True)
         edges = nearest.graph().to_edge_index()[0]
         edges = torch.cat((edges, edges.flip(0)), 1)
-        weights = x.new_full(edges.shape[1:], 0.5)
+        weights = nearest.values.new_full(edges.shape[1:], 0.5)
         return State.of(state.x, edges, weights, layout.batch, layout.num_graphs)
 
     def run(self, state: State) -> Output:
@@ -125,7 +126,13 @@ PRESETS: dict[str, dict[str, Any]] = {
     "graph": {**GRAPH_TASK, "projection": 0, "share_weight": False},
     "no-edges": {"score": "cosine"},
     "no-edges/node": {"share_weight": False, "projection": 0, "scale": 10.0, "k": 8, "gate": 1.0},
-    "as-printed": {"score": "additive", "share_weight": False, "gate": 1.0, "reduction": "sum"},
+    "as-printed": {
+        "score": "additive",
+        "share_weight": False,
+        "gate": 1.0,
+        "reduction": "sum",
+        "ties": "all",
+    },
     "as-printed/node": {"fusion": "node", "lr": 0.1, "dropout": 0.5, "epochs": 200},
     "as-printed/graph": GRAPH_TASK,
     "glcn-loss": {"smoothness": 0.01, "barrier": 0.0, "frobenius": 2e-4, "divergence": "squared"},

@@ -12,7 +12,7 @@ from ..features import matmul, to_dense
 from ..settings import unknown
 from .gates import Fusion
 from .regularizer import Regularizer
-from .sparsify import full_softmax, full_sparsemax, kept_softmax
+from .sparsify import full_softmax, full_sparsemax
 from .state import Layout, State
 
 SCORES: dict[str, Callable[[int], str | gk.scores.Score]] = {
@@ -25,7 +25,12 @@ SCORES: dict[str, Callable[[int], str | gk.scores.Score]] = {
     "dot": lambda _: "dot",
 }
 SPARSIFIERS = ("topk", "dense", "sparsemax", "knn")
+TIES = ("first", "all")
 _PAPER = Regularizer()
+
+
+def _takes_sparse(score: str | gk.scores.Score) -> bool:
+    return score in ("dot", "cosine") or isinstance(score, gk.scores.WeightedCosine)
 
 
 class GraphLearner(nn.Module):
@@ -42,6 +47,8 @@ class GraphLearner(nn.Module):
             them (a float) get neighbours: those of lowest in-degree.
         sparsifier: "topk" (softmax of the best k), "knn" (best k of the softmax), or the whole
             row's "dense" softmax or "sparsemax".
+        ties: Under "topk", "first" keeps exactly k neighbours, and "all" also every node that
+            ties with the k-th.
         fusion: "scalar", "feature" or "node" gates, "average", or "learned" alone.
         gate: The starting gate of the learned graph; the given graph's starts at 1.
         num_nodes: The size of the one graph that "node" gates fit.
@@ -58,6 +65,7 @@ class GraphLearner(nn.Module):
         scale: float = 1.0,
         sample: int | float | None = None,
         sparsifier: str = "topk",
+        ties: str = "first",
         fusion: str = "scalar",
         gate: float = 0.2,
         num_nodes: int | None = None,
@@ -68,9 +76,11 @@ class GraphLearner(nn.Module):
             raise unknown("score", score, SCORES)
         if sparsifier not in SPARSIFIERS:
             raise unknown("sparsifier", sparsifier, SPARSIFIERS)
+        if ties not in TIES:
+            raise unknown("ties", ties, TIES)
         if k < 1:
             raise ValueError(f"k must be at least 1, got {k}")
-        self.in_channels, self.k, self.scale = in_channels, k, scale
+        self.in_channels, self.k, self.scale, self.ties = in_channels, k, scale, ties
         self.sample, self.sparsifier, self.regularizer = sample, sparsifier, regularizer
         width = projection or in_channels
         self.projection = None
@@ -102,7 +112,10 @@ class GraphLearner(nn.Module):
         x, layout = state.x if features is None else features, state.layout
         if x.dim() != 2 or x.shape[1] != self.in_channels:
             raise ValueError(f"x must have shape [nodes, {self.in_channels}], got {list(x.shape)}")
-        x = to_dense(x) if self.projection is None else matmul(x, self.projection)
+        if self.projection is not None:
+            x = matmul(x, self.projection)
+        elif not _takes_sparse(self.score):
+            x = to_dense(x)
         rows = None if self.sample is None else layout.lowest_degree(self.sample)
         learned, total = self.learn(x, layout, rows), state.regularizer
         if regularize and self.regularizer is not None:
@@ -112,17 +125,15 @@ class GraphLearner(nn.Module):
 
     def learn(self, x: Tensor, layout: Layout, rows: Tensor | None = None) -> gk.Graph:
         """The learned graph S alone, from projected features."""
-
-        # Given `batch` alone, the op would search it for each row's range of keys.
-        graphs: dict[str, Any] = (
-            {} if layout.batch is None else {"batch": layout.batch, "key_ptr": layout.ptr}
-        )
+        options: dict[str, Any] = {"score": self.score, "scale": self.scale}
+        if layout.batch is not None:  # `key_ptr` saves a search for each row's range of keys
+            options |= {"batch": layout.batch, "key_ptr": layout.ptr}
 
         def select(k: int, rows: Tensor | None) -> gk.TopK:
-            return gk.topk(x, x, k, self.score, self.scale, rows=rows, **graphs)
+            return gk.topk(x, x, k, rows=rows, **options)
 
         if self.sparsifier == "topk":
-            return kept_softmax(select(self.k, rows))
+            return gk.topk_graph(x, x, self.k, ties=self.ties, rows=rows, **options)
         if self.sparsifier == "sparsemax":
             return full_sparsemax(select, layout, rows)
         return full_softmax(select, layout, rows, self.k if self.sparsifier == "knn" else None)

@@ -23,12 +23,6 @@ def _queries(layout: Layout, rows: Tensor | None) -> Tensor:
     return torch.arange(layout.num_nodes, device=layout.edge_index.device) if rows is None else rows
 
 
-def kept_softmax(top: gk.TopK) -> gk.Graph:
-    """`top.softmax()` where no row is empty. At a small k, torch's softmax takes twice as long."""
-    weights = (top.values - top.values.detach()[:, :1]).exp_()
-    return replace(top, values=weights / weights.sum(1, keepdim=True)).graph()
-
-
 def whole_rows(select: Select, layout: Layout, rows: Tensor | None) -> Iterator[gk.TopK]:
     """Every score within each graph, in one piece or more.
 
