@@ -48,3 +48,13 @@ def test_a_graph_task_has_curves_but_no_picture_of_nodes():
     assert len(plots.training(result).axes[0].lines[0].get_ydata()) == 2
     with pytest.raises(ValueError, match="for node tasks"):
         plots.graphs(result)
+
+
+def test_convergence(fitted, table):
+    result = gm.fit_table(table, "kind", model="idgl", epochs=2, refit=False)
+    change, score = plots.convergence(result, 3).axes
+    records = gm.convergence(result, 3)
+    assert list(change.lines[0].get_ydata()[1:]) == [record["change"] for record in records[1:]]
+    assert list(score.lines[0].get_ydata()) == [record["val_score"] for record in records]
+    with pytest.raises(ValueError, match="only idgl"):
+        plots.convergence(fitted)
