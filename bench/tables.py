@@ -52,11 +52,11 @@ def accuracy(folder: Path, args: argparse.Namespace) -> None:
         x, y = loader(return_X_y=True)
         for seed in range(args.seeds):
             shown = export(folder / "table.csv", x, y, 0.1, seed)
-            result = fit_table(folder / "table.csv", "label", model=args.model, seed=seed)
-            predicted = {
-                "gslk fit": np.array(result.predictions().labels, dtype=int),
-                "Logistic regression, z-scores": logistic(x, shown),
-            }
+            predicted = {}
+            for method, settings in (("`gslk fit`", {}), ("The same with no graph", {"steps": 0})):
+                result = fit_table(folder / "table.csv", "label", seed=seed, **settings)
+                predicted[method] = np.array(result.predictions().labels, dtype=int)
+            predicted["Logistic regression, z-scores"] = logistic(x, shown)
             for form, features in (("z-scores", scale(x)), ("raw", x)):
                 spreading = LabelSpreading("knn", n_neighbors=10, alpha=0.8, max_iter=100)
                 predicted[f"Label spreading, {form}"] = spreading.fit(features, shown).transduction_
@@ -77,9 +77,7 @@ def large(folder: Path, args: argparse.Namespace) -> None:
     shown, out = export(folder / "table.csv", x, y, 0.02, 0), args.out or folder / "out"
     command = ["fit", folder / "table.csv", "--label", "label", "--id", "id", "--out", out]
     start = time.perf_counter()
-    subprocess.run(
-        [sys.executable, "-m", "gsl_models", *command, "--model", args.model], check=True
-    )
+    subprocess.run([sys.executable, "-m", "gsl_models", *command], check=True)
     seconds = time.perf_counter() - start
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024  # kB on Linux
     with (out / "predictions.csv").open(newline="") as file:
@@ -92,7 +90,6 @@ def large(folder: Path, args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figure", choices=("accuracy", "large"))
-    parser.add_argument("--model", default="topk")
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--rows", type=int, default=50_000)
     parser.add_argument("--out", type=Path, help="keep the large run's outputs here")

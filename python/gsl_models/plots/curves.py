@@ -4,6 +4,7 @@ from math import isfinite
 from typing import Any
 
 from ..training import Result
+from ..training.convergence import convergence as measure
 from .canvas import panels
 
 
@@ -19,8 +20,10 @@ def _finish(axes: Any, title: str, xlabel: str) -> None:
     axes.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.14), ncols=2)
 
 
-def _score_name(result: Result) -> str:
-    return "R²" if result.model.shape.regression else "Accuracy"
+def _finish_score(axes: Any, result: Result, xlabel: str) -> None:
+    low, high = axes.get_ylim()
+    axes.set_ylim(low, min(high, 1 + 0.03 * (1 - low)))  # no score exceeds 1
+    _finish(axes, "R²" if result.model.shape.regression else "Accuracy", xlabel)
 
 
 def training(result: Result) -> Any:
@@ -38,14 +41,12 @@ def training(result: Result) -> Any:
     if baseline is not None and isfinite(baseline):
         scores.axhline(baseline, color="0.4", linestyle="--", label="linear baseline")
     _finish(losses, "Loss", "epoch")
-    _finish(scores, _score_name(result), "epoch")
+    _finish_score(scores, result, "epoch")
     return figure
 
 
 def convergence(result: Result, iterations: int = 10) -> Any:
     """How much IDGL's graph changes in each of `iterations`, and the scores if any are held out."""
-    from .. import convergence as measure
-
     records = measure(result, iterations)
     parts = [part for part in ("val", "test") if isfinite(records[0][f"{part}_score"])]
     figure, axes = panels(1 + bool(parts), 11 if parts else 6.5, 4.2)
@@ -59,5 +60,5 @@ def convergence(result: Result, iterations: int = 10) -> Any:
         label = {"val": "validation", "test": "test"}[part]
         axes[1].plot(steps, *_columns(records, f"{part}_score"), "o-", label=label)
     if parts:
-        _finish(axes[1], _score_name(result), "iteration")
+        _finish_score(axes[1], result, "iteration")
     return figure

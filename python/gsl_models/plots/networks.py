@@ -32,7 +32,8 @@ class _Colours:
         commonest = np.argsort(-np.bincount(values, minlength=count), kind="stable")
         self.named = np.sort(commonest[:_NAMED_CLASSES])
         self.palette = np.tile([0.25, 0.25, 0.25, 1.0], (count, 1))
-        paired = colormaps["tab20"]([*range(0, 20, 2), *range(1, 20, 2)])
+        # Dark shades first, and the greys last: they mark the edges between classes.
+        paired = colormaps["tab20"](sorted(range(20), key=lambda i: (i in (14, 15), i % 2)))
         self.palette[self.named] = paired[: len(self.named)]
         self.rgba = self.palette[values]
 

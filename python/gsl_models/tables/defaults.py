@@ -34,5 +34,9 @@ def training_bytes(settings: Settings, rows: int, features: int, outputs: int, e
     pairs = rows * (min(k, rows) + min(setting("initial_k", 0), rows)) + edges
     per_pair = 200 + (0 if setting("conv", "gcn") == "gcn" else 12 * max(features, hidden))
     per_row = 8 * features + 5 * hidden * layers + (2 * setting("steps", 2) + 10) * outputs
+    # IDGL keeps an embedding for each head of each pass, and each pass's edges under top_k.
+    passes, heads = setting("iterations", 0), setting("heads", 0)
+    per_row += 4 * heads * features + passes * hidden * (8 + 4 * heads)
+    pairs += (passes + 1) * rows * min(setting("top_k", 0), rows)
     weights = hidden * (features + outputs + hidden * (layers - 1))
     return 4 * rows * per_row + layers * pairs * per_pair + 24 * weights

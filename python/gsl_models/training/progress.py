@@ -17,7 +17,8 @@ class ProgressBar(Callback):
     def on_epoch(self, trainer: Trainer) -> None:
         if self.bar is not None:
             record = trainer.history[-1]
-            figures = f"loss {record['train_loss']:.3f}, val {100 * record['val_score']:.1f}"
+            part = "val" if len(trainer.task.split.val) else "train"
+            figures = f"loss {record['train_loss']:.3f}, {part} {100 * record['val_score']:.1f}"
             self.bar.set_postfix_str(figures, refresh=False)
             self.bar.update()
 
