@@ -59,6 +59,12 @@ class Buffer {
   int64_t size_ = 0;
 };
 
+template <class T>
+void raise_to(std::atomic<T>& most, T value) {
+  for (T seen = most; seen < value && !most.compare_exchange_weak(seen, value);) {
+  }
+}
+
 // The threads worth waking for about `cycles` of work.
 inline int threads_for(const Runtime& runtime, double cycles) {
   return int(std::clamp<double>(cycles / 25000, 1, runtime.threads));

@@ -74,48 +74,63 @@ struct KeepSum {
   }
 };
 
+// Calls `use(sum[r][g], r, g)` on each of a tile's sums.
+template <class Sum, int Keys, int Groups, class Use>
+GSL_INLINE void for_tile(Sum (&sum)[Keys][Groups], Use use) {
+  GSL_UNROLL
+  for (int r = 0; r < Keys; ++r) {
+    GSL_UNROLL
+    for (int g = 0; g < Groups; ++g) use(sum[r][g], r, g);
+  }
+}
+
+// Finds the rows of the tile from key j, and returns those of a later tile: keys come from far
+// memory, so each tile fetches another's as it goes.
+template <class Word, int Keys>
+GSL_INLINE const Word* tile_keys(const Block<Word>& block, int j, const Word* (&key)[Keys]) {
+  static_assert(kBlock % Keys == 0);
+  GSL_UNROLL
+  for (int r = 0; r < Keys; ++r) key[r] = block.key + std::min(j + r, block.keys - 1) * block.dim;
+  return key[0] + std::max<int64_t>(1024, Keys * block.dim);
+}
+
+template <class Word, class Sum, int Keys, int Groups, class Step>
+GSL_INLINE void add_features(const Block<Word>& block, const Word* (&key)[Keys], const Word* ahead,
+                             int64_t begin, int64_t end, Sum (&sum)[Keys][Groups], Step step) {
+  for (int64_t t = begin; t < end; ++t) {
+    __builtin_prefetch(ahead + t * Keys);
+    Vec<Word> query[Groups];
+    GSL_UNROLL
+    for (int g = 0; g < Groups; ++g) query[g] = block.panels[g * block.panel_stride + t];
+    GSL_UNROLL
+    for (int r = 0; r < Keys; ++r) {
+      const Vec<Word> k = splat(key[r][t]);
+      GSL_UNROLL
+      for (int g = 0; g < Groups; ++g) sum[r][g] = step(sum[r][g], query[g], k, t);
+    }
+  }
+}
+
 template <int Groups, class Step, class Finish = KeepSum>
 __attribute__((noinline)) void score_tiles(const Block<typename Step::Word> block, const Step step,
                                            const Finish finish = {}) {
   using Word = typename Step::Word;
   constexpr int Keys = Groups == 1 ? 8 : kRegisters == 16 && Step::kNeedsSpareRegister ? 4 : 6;
-  static_assert(kBlock % Keys == 0);
   int64_t begin = 0;
   do {
     const int64_t end = std::min(block.dim, begin + kDepth);
     for (int j = 0; j < block.keys; j += Keys) {
-      Vec<Word> sum[Keys][Groups];
       const Word* key[Keys];
-      GSL_UNROLL
-      for (int r = 0; r < Keys; ++r) {
-        key[r] = block.key + std::min(j + r, block.keys - 1) * block.dim;
-        GSL_UNROLL
-        for (int g = 0; g < Groups; ++g) {
-          sum[r][g] = begin ? block.out[g * kBlock + j + r] : step.start();
-        }
-      }
-      // Keys come from far memory, so each tile fetches the rows of a later one as it goes.
-      const Word* ahead = key[0] + Keys * block.dim + std::max<int64_t>(0, 1024 - Keys * block.dim);
-      for (int64_t t = begin; t < end; ++t) {
-        __builtin_prefetch(ahead + t * Keys);
-        Vec<Word> query[Groups];
-        GSL_UNROLL
-        for (int g = 0; g < Groups; ++g) query[g] = block.panels[g * block.panel_stride + t];
-        GSL_UNROLL
-        for (int r = 0; r < Keys; ++r) {
-          const Vec<Word> k = splat(key[r][t]);
-          GSL_UNROLL
-          for (int g = 0; g < Groups; ++g) sum[r][g] = step(sum[r][g], query[g], k, t);
-        }
-      }
+      const Word* ahead = tile_keys(block, j, key);
+      Vec<Word> sum[Keys][Groups];
+      for_tile(sum, [&](auto& own, int r, int g) __attribute__((always_inline)) {
+        own = begin ? block.out[g * kBlock + j + r] : step.start();
+      });
+      add_features(block, key, ahead, begin, end, sum, step);
       const auto write = [&](auto last_step) __attribute__((always_inline)) {
-        GSL_UNROLL
-        for (int r = 0; r < Keys; ++r) {
-          const int own = std::min(j + r, block.keys - 1);
-          GSL_UNROLL
-          for (int g = 0; g < Groups; ++g)
-            block.out[g * kBlock + j + r] = last_step(sum[r][g], g, own);
-        }
+        for_tile(sum, [&](auto& own, int r, int g) __attribute__((always_inline)) {
+          block.out[g * kBlock + j + r] = last_step(own, g, std::min(j + r, block.keys - 1));
+        });
       };
       if (std::is_same_v<Finish, KeepSum> || end == block.dim) {
         write(finish);

@@ -18,8 +18,7 @@ void unit_rows(const UnitRowsJob& job, const Runtime& runtime) {
       Vec<T> peaks{}, squares{};
       along_row<T>(dim,
                    [&](int64_t, auto get, auto) { peaks = larger(Math::abs(get(row)), peaks); });
-      const T peak = fold_lanes(peaks, [](Vec<T> a, Vec<T> b) { return larger(a, b); });
-      const T largest = peak == 0 ? kInfinity<T> : peak;
+      const T peak = max_lanes(peaks), largest = peak == 0 ? kInfinity<T> : peak;
       along_row<T>(dim, [&](int64_t, auto get, auto) {
         const Vec<T> scaled = get(row) / largest;
         squares = Math::fma(scaled, scaled, squares);

@@ -240,6 +240,15 @@ GSL_INLINE Vec<int32_t> add_int16_products(Vec<int32_t> sum, Vec<int32_t> a, Vec
 #endif
 }
 
+// With VNNI, int16 products are as fast as these.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+#define GSL_INT8
+// Each 16-bit lane of `a` holds two unsigned bytes and of `b` two signed; adds the two products.
+GSL_INLINE Vec<uint16_t> add_int8_products(Vec<uint16_t> sum, Vec<int32_t> a, Vec<int32_t> b) {
+  return sum + Vec<uint16_t>(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
+}
+#endif
+
 // Elsewhere int16 products are no faster than float32 ones.
 #if defined(__x86_64__)
 constexpr bool kFastInt16 = true;
@@ -297,6 +306,11 @@ GSL_INLINE Lane<V> fold_lanes(V v, Join join) {
 template <class V>
 GSL_INLINE Lane<V> sum_lanes(V v) {
   return fold_lanes(v, [](V a, V b) { return a + b; });
+}
+
+template <class V>
+GSL_INLINE Lane<V> max_lanes(V v) {
+  return fold_lanes(v, [](V a, V b) { return larger(a, b); });
 }
 
 // Rounds |x| < 2²² to the nearest integer: the sum's last place is 1.

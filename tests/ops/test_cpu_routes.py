@@ -62,6 +62,35 @@ def test_screen_and_triangle(cpu_ops, kind, pair):
     check_route(x, x, 5, pair, exclude_self=True)
 
 
+def leaning(x):
+    """Entries that int8 rounds all one way, by nearly half a step: the worst case of its bound."""
+    x = torch.cat([torch.full_like(x[:, :1], 90), (x[:, 1:] * 21).round().clamp(-89, 89)], 1)
+    x[:, 1:] += 0.49 * x[:, 1:].sign() * torch.randn(len(x), 1).sign()
+    return torch.cat([x[::2], -x[::2]])
+
+
+BYTE_DATA = {
+    "signs": lambda x: x.sign() + x / 100,  # the longest chunks
+    "peaks": lambda x: x + 5 * x.sign() * (torch.arange(x.shape[1]) % 33 == 0),  # four in a word
+    "leaning": leaning,
+    "small": lambda x: x * 1e-12,
+    **{kind: DATA[kind] for kind in ("normal", "offset", "zero rows")},
+}
+
+
+@PAIRS
+@pytest.mark.parametrize("kind", BYTE_DATA)
+def test_int8_screen(cpu_ops, kind, pair):
+    if cpu_ops.name != "avx2":
+        pytest.skip("only AVX2 has it")
+    x = BYTE_DATA[kind](torch.randn(8000, 131))
+    check_route(x[:970], x, 2, pair)
+    if kind == "normal":
+        check_route(x[:970, :63], x[:, :63], 5, pair, attn_mask=torch.rand(8000) < 0.9)
+        x = torch.randn(11_000, 131)
+        check_route(x, x, 2, pair, exclude_self=True)
+
+
 @PAIRS
 def test_screen_with_scopes_and_heads(cpu_ops, pair):
     query, key = torch.randn(2, 2, 1900, 40), torch.randn(2, 1, 1900, 40)

@@ -36,7 +36,7 @@ class Scorer {
   static constexpr T kNoBias[kBlock] = {};
   const SelectJob& job;
   const int64_t panel_size;  // in vectors
-  const int64_t keep;        // entries that each lane keeps: at least k
+  int64_t keep;              // entries that each lane keeps: at least k
 };
 
 // The scores that define the result. Every other scorer gives these bits or defers to them.

@@ -1,4 +1,4 @@
-// The int16 screen: twice the arithmetic rate of float32, and the same result bit for bit.
+// The screen: integer products at a higher rate than float32, and the same result bit for bit.
 //
 // It ranks keys by an upper bound on the exact score and keeps a few more than k. Those are scored
 // exactly. If the exact k-th beats the bound of the last one kept, it beats every key left out;
@@ -9,38 +9,31 @@
 //   q·k       =  q'·k'  + μ·k'   + q·μ
 //   -‖q - k‖² = 2q'·k'  - ‖k'‖²  - ‖q'‖²
 //
-// that is, a product, a key bias and a query offset. Each x' is scaled to length kNorm and rounded,
-// which moves it by at most 0.51·√d and leaves it shorter than 32,100. The integer product so fits
-// int32, and is within 2·0.51·√d·32,100 of the true one: sums start at that margin. Float32
-// rounding (of x', the bias, the offset, the bound and the exact score itself) is covered by
+// that is, a product, a key bias and a query offset. Each x' is `step`·(integers + a residual),
+// and no residual is longer than R. The integers' product is then within m(q) + m(k) of the true
+// one, where m(x) = R·(‖x'‖ / step + R / 2), and that margin is added. Float32 rounding (of x', the
+// bias, the offset, the bound and the exact score itself) is covered by a little more R, and by
 // `rounding_` times the products' sizes, added to the bias and the offset.
 #pragma once
 
+#include "cpu/select/formats.h"
 #include "cpu/select/scorer.h"
 
 namespace gsl::cpu::GSL_ISA {
 
+inline bool can_screen(const SelectJob& job, double keys) {
+  return kFastInt16 && (job.pair == Pair::kDot || job.pair == Pair::kL2) && !job.key_bias &&
+         !job.float_mask() && job.dim >= 16 && job.dim <= 16384 && job.reuses_keys(keys);
+}
+
+template <class Format>
 class Screen final : public Scorer<float> {
   static constexpr int W = kLanes<float>;
-  static constexpr float kNorm = 32000;
-  static constexpr float kShortest = 1e-15f, kLongest = 1e15f;  // squares stay in range
 
  public:
-  // The margin grows with d, beside the spread of the scores, and so do the keys within it.
-  static int64_t kept(const SelectJob& job) {
-    return job.k + std::max<int64_t>(3, job.k / 4) + (job.k + 4) * job.dim / 2048;
-  }
-
-  // Whether it applies, and is likely to pay for rows that each see about `keys` keys.
-  static bool suits(const SelectJob& job, double keys) {
-    return kFastInt16 && (job.pair == Pair::kDot || job.pair == Pair::kL2) && !job.key_bias &&
-           !job.float_mask() && job.dim >= 16 && job.dim <= 16384 &&
-           keys >= 24 * kept(job) + 16000 / job.dim && job.reuses_keys(keys);
-  }
-
-  Screen(const SelectJob& job, const Runtime& runtime)
-      : Scorer(job, ceil_div(job.dim, 2) + 1, kept(job)),
-        words_(panel_size - 1),
+  Screen(const SelectJob& job, const Runtime& runtime, int64_t keep)
+      : Scorer(job, Format::panel_size(ceil_div(job.dim, Format::kPerWord)) + 2, keep),
+        words_(ceil_div(job.dim, Format::kPerWord)),
         rounding_((job.dim + 16) * 0x1.1p-23f),
         centres_(job.key_heads * job.dim),
         reach_(job.key_heads) {
@@ -50,21 +43,30 @@ class Screen final : public Scorer<float> {
       quantise(static_cast<const float*>(job.query), job.heads, job.queries, runtime, own_queries_);
     }
     queries_ = job.is_self() ? &keys_ : &own_queries_;
+    find_margins();
     for (int64_t head = 0; head < job.key_heads; ++head) {
-      const float *centre = &centres_[head * job.dim], *step = &keys_.step[head * job.keys];
+      const float *centre = &centres_[head * job.dim], *length = &keys_.length[head * job.keys];
       double squares = 0;
       for (int64_t t = 0; t < job.dim; ++t) squares += double(centre[t]) * centre[t];
-      reach_[head] = {float(squares), *std::max_element(step, step + job.keys) * kNorm};
+      reach_[head] = {float(squares), *std::max_element(length, length + job.keys)};
     }
   }
 
   // False if some row is not finite, or is too long for the bounds.
   bool usable() const { return usable_; }
 
+  // The most entries that a settled row has needed so far.
+  int64_t deepest() const { return deepest_; }
+
+  // A panel ends with the queries' margins and steps.
   void pack(const Group<float>& group, Vec<float>* panel) const override {
-    group.pack(job, queries_->words.data(), words_, reinterpret_cast<Vec<int32_t>*>(panel));
-    panel[words_] =
-        group.gather(job, queries_->step.data(), 0) * (job.pair == Pair::kL2 ? 2.f : 1.f);
+    auto* words = reinterpret_cast<Vec<int32_t>*>(panel);
+    group.pack(job, queries_->words.data(), words_, words);
+    Format::finish_panel(words, words_);
+    const Vec<float> step = group.gather(job, queries_->step.data(), 0);
+    const Vec<float> margin = group.gather(job, queries_->margin.data(), 0) / step;
+    words[panel_size - 2] = __builtin_convertvector(margin, Vec<int32_t>) + 2;
+    panel[panel_size - 1] = step * (job.pair == Pair::kL2 ? 2.f : 1.f);
   }
 
   void score(const Vec<float>* panels, int groups, int64_t key, int keys,
@@ -86,39 +88,45 @@ class Screen final : public Scorer<float> {
     const Vec<float> offset = query_offset(group);
     for (int64_t r = 0; r < keep; ++r) slots[r] = best[r];
 
-    // The lanes in which a key of this rank or below might reach the exact score `kth`.
-    const auto open = [&](int64_t rank, Vec<float> kth) {
-      return lane_bits((slots[rank].index >= 0) & ~(slots[rank].score + offset < kth)) &
-             group.live();
+    // The lanes in which a slot, or any below it, might reach the exact score `kth`.
+    const auto open = [&](const Slot<float>& slot, Vec<float> kth) {
+      return (slot.index >= 0) & ~(slot.score + offset < kth);
     };
     const Slot<float> last = slots[keep - 1];
     Vec<float> worst = splat(kInfinity<float>);  // of the first k: at most the exact k-th
-    int64_t scored = 0;
-    for (; scored < keep && (scored < job.k || open(scored, worst)); ++scored) {
-      slots[scored].score = exact(group, panel, slots[scored].index);
-      if (scored < job.k) worst = smaller(worst, slots[scored].score);
+    for (int64_t r = 0; r < job.k; ++r) {
+      slots[r].score = exact(group, panel, slots[r].index);
+      worst = smaller(worst, slots[r].score);
+    }
+    Vec<int32_t> depth = splat<int32_t>(job.k);
+    for (int64_t r = job.k; r < keep && lane_bits(open(slots[r], worst)); ++r) {
+      depth -= open(slots[r], worst);
+    }
+    const Vec<float> floor = worst - slack(group);
+    Vec<int32_t> left = splat<int32_t>(job.k);
+    for (int lane = 0; lane < group.size; ++lane) {
+      left[lane] = job.pair == Pair::kL2
+                       ? sift<Pair::kL2>(group, lane, slots, depth[lane], floor[lane])
+                       : sift<Pair::kDot>(group, lane, slots, depth[lane], floor[lane]);
+    }
+    const int32_t scored = max_lanes(left);
+    for (int32_t r = job.k; r < scored; ++r) {
+      slots[r].index = left > r ? slots[r].index : splat(-1);
+      slots[r].score = exact(group, panel, slots[r].index);
     }
     best.restart();
     best.merge(scored, [&](int64_t r) { return slots[r]; });
-    slots[keep - 1] = last;
-    return open(keep - 1, best[job.k - 1].score);
+    const Vec<int32_t> failed = open(last, best[job.k - 1].score);
+    raise_to(deepest_, int64_t{max_lanes(depth & ~failed)});
+    return lane_bits(failed) & group.live();
   }
 
  private:
-  struct Step {
-    using Word = int32_t;
-    static constexpr bool kNeedsSpareRegister = kBytes == 16;
-    int32_t margin;
-
-    GSL_INLINE Vec<Word> start() const { return splat(margin); }
-    GSL_INLINE Vec<Word> operator()(Vec<Word> sum, Vec<Word> q, Vec<Word> k, int64_t) const {
-      return add_int16_products(sum, q, k);
-    }
-  };
-
   struct Quantised {
     Buffer<int32_t> words;  // [rows, words_]
     Buffer<float> step;     // x' ≈ step·integers
+    Buffer<float> length;   // ‖x'‖
+    Buffer<float> margin;   // step·m(x)
     Buffer<float> bias;     // μ·x', or -‖x'‖² for l2
   };
 
@@ -130,16 +138,20 @@ class Screen final : public Scorer<float> {
                 Vec<float>* out) const {
     const auto* words = reinterpret_cast<const Vec<int32_t>*>(panels);
     auto* sums = reinterpret_cast<Vec<int32_t>*>(out);
+    Vec<int32_t> margins[kTileGroups];
     Vec<float> steps[kTileGroups];
-    for (int g = 0; g < groups; ++g) steps[g] = panels[g * panel_size + words_];
-    const auto finish = [query_step = &steps[0], key_step = &keys_.step[key], bias](
-                            Vec<int32_t> sum, int g, int j) {
-      const Vec<float> product = __builtin_convertvector(sum, Vec<float>) * key_step[j];
+    for (int g = 0; g < groups; ++g) {
+      margins[g] = words[(g + 1) * panel_size - 2];
+      steps[g] = panels[(g + 1) * panel_size - 1];
+    }
+    const auto finish = [query_step = &steps[0], step = &keys_.step[key],
+                         margin = &keys_.margin[key], bias](Vec<int32_t> sum, int g, int j) {
+      const Vec<float> product =
+          Math::fma(__builtin_convertvector(sum, Vec<float>), splat(step[j]), splat(margin[j]));
       return Vec<int32_t>(Math::fma(product, query_step[g], splat(bias[j])));
     };
-    const Step step{int32_t(32800 * std::sqrt(float(job.dim)))};
-    score_block({words, panel_size, groups, &keys_.words[key * words_], keys, words_, sums}, step,
-                finish);
+    Format::multiply({words, panel_size, groups, &keys_.words[key * words_], keys, words_, sums},
+                     margins, finish);
   }
 
   // The mean of a sample of each head's keys.
@@ -159,9 +171,9 @@ class Screen final : public Scorer<float> {
                 Quantised& to) {
     const int64_t dim = job.dim, total = heads * rows, per_centre = total / job.key_heads;
     to.words.reserve(total * words_);
-    to.step.reserve(total);
-    to.bias.reserve(total);
+    for (Buffer<float>* each : {&to.step, &to.length, &to.margin, &to.bias}) each->reserve(total);
     parallel_ranges(runtime, total, 40 + dim / 2.0, [&](int64_t begin, int64_t end) {
+      float residual = 0;
       for (int64_t i = begin; i < end; ++i) {
         const float *row = x + i * dim, *centre = &centres_[i / per_centre * dim];
         Vec<float> squares{}, products{};
@@ -172,41 +184,83 @@ class Screen final : public Scorer<float> {
         });
         const float squared = sum_lanes(squares), length = std::max(std::sqrt(squared), kShortest);
         if (!(length <= kLongest)) usable_ = false;
-        to.step[i] = length / kNorm;
+        to.length[i] = length;
         to.bias[i] = job.pair == Pair::kL2 ? -squared * (1 - 2 * rounding_) : sum_lanes(products);
-        // A word holds features t and t + words_: any pairing gives the same sum.
-        const float factor = kNorm / length;
-        for (int64_t t = 0; t < words_; t += W) {
-          const auto integers = [&](int64_t from, int64_t limit) {
-            const int count = std::min<int64_t>(W, limit - from);
-            const Vec<float> centred =
-                load_first(row + from, count) - load_first(centre + from, count);
-            return Vec<uint32_t>(round_to_int(centred * factor));
-          };
-          const auto both = (integers(t, words_) & 0xFFFF) | integers(t + words_, dim) << 16;
-          store_first(&to.words[i * words_ + t], Vec<int32_t>(both),
-                      std::min<int64_t>(W, words_ - t));
-        }
+        const Rounding rounding =
+            Format::quantise({row, centre, dim, words_}, length, &to.words[i * words_]);
+        to.step[i] = rounding.step;
+        residual = std::max(residual, rounding.residual);
       }
+      raise_to(residual_, residual);
     });
   }
 
-  // What makes a lane's ranks upper bounds on its exact scores. The constant covers underflow.
-  Vec<float> query_offset(const Group<float>& group) const {
-    const Vec<float> bias = group.gather(job, queries_->bias.data(), 0) + 1e-28f;
-    if (job.pair == Pair::kL2) return bias;
+  void find_margins() {
+    const float r = residual_ + 0.002f * std::sqrt(float(job.dim));
+    const auto fill = [r](Quantised& x, int64_t rows) {
+      for (int64_t i = 0; i < rows; ++i) x.margin[i] = r * (x.length[i] + r / 2 * x.step[i]);
+    };
+    fill(keys_, job.key_heads * job.keys);
+    if (!job.is_self()) fill(own_queries_, job.heads * job.queries);
+  }
+
+  // More than the rounding of two sums of a lane's inner product, and any underflow. That of l2 is
+  // relative to the score.
+  Vec<float> slack(const Group<float>& group) const {
+    if (job.pair == Pair::kL2) return splat(1e-28f);
     const Reach reach = reach_[job.key_head(group.head)];
     const float centre = std::max(std::sqrt(reach.centre_squared), kShortest);
-    const Vec<float> longest_query = group.gather(job, queries_->step.data(), 0) * kNorm + centre;
-    return bias + reach.centre_squared + longest_query * (reach.longest_key + centre) * rounding_;
+    const Vec<float> longest_query = group.gather(job, queries_->length.data(), 0) + centre;
+    return longest_query * (reach.longest_key + centre) * rounding_ + 1e-28f;
+  }
+
+  // What makes a lane's ranks upper bounds on its exact scores.
+  Vec<float> query_offset(const Group<float>& group) const {
+    const float centre =
+        job.pair == Pair::kL2 ? 0 : reach_[job.key_head(group.head)].centre_squared;
+    return group.gather(job, queries_->bias.data(), 0) + centre + slack(group);
+  }
+
+  const float* key_row(const Group<float>& group, int32_t index) const {
+    const int64_t row = job.key_head(group.head) * job.keys + std::max(index, 0);
+    return static_cast<const float*>(job.key) + row * job.dim;
+  }
+
+  // Drops those of a lane's slots `[k, depth)` that score below `floor`, and returns the new depth.
+  // Summing along the rows is several times cheaper than in the exact order.
+  template <Pair P>
+  int32_t sift(const Group<float>& group, int lane, Slot<float>* slots, int32_t depth,
+               float floor) const {
+    constexpr int N = 4;
+    const float* query = static_cast<const float*>(job.query) + group.flat(job, lane) * job.dim;
+    int32_t left = job.k;
+    for (int32_t first = job.k; first < depth; first += N) {
+      const float* key[N];
+      Vec<float> sum[N] = {};
+      GSL_UNROLL
+      for (int i = 0; i < N; ++i) {
+        key[i] = key_row(group, slots[std::min(first + i, depth - 1)].index[lane]);
+      }
+      along_row<float>(job.dim, [&](int64_t, auto get, auto) __attribute__((always_inline)) {
+        GSL_UNROLL
+        for (int i = 0; i < N; ++i) {
+          sum[i] = add_feature<P, Math>(sum[i], get(query), get(key[i]), sum[i]);
+        }
+      });
+      GSL_UNROLL
+      for (int i = 0; i < N; ++i) {
+        if (first + i == depth) break;
+        slots[left].index[lane] = slots[first + i].index[lane];
+        left += !(sum_lanes(sum[i]) * (P == Pair::kL2 ? 1 - rounding_ : 1) < floor);
+      }
+    }
+    return left;
   }
 
   // Each lane's query against its own key, summed in the order of the exact tile.
   Vec<float> exact(const Group<float>& group, const Vec<float>* panel, Vec<int32_t> index) const {
-    const float* keys =
-        static_cast<const float*>(job.key) + job.key_head(group.head) * job.keys * job.dim;
     const float* rows[W];
-    for (int lane = 0; lane < W; ++lane) rows[lane] = keys + std::max(index[lane], 0) * job.dim;
+    for (int lane = 0; lane < W; ++lane) rows[lane] = key_row(group, index[lane]);
     const auto sum_with = [&](auto step) {
       Vec<float> sum{};
       for_columns(rows, job.dim,
@@ -224,6 +278,8 @@ class Screen final : public Scorer<float> {
   Quantised keys_, own_queries_;
   const Quantised* queries_;
   std::atomic<bool> usable_{true};
+  std::atomic<float> residual_{0};
+  mutable std::atomic<int64_t> deepest_{0};
 };
 
 }  // namespace gsl::cpu::GSL_ISA

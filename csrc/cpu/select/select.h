@@ -35,26 +35,58 @@ class Selector {
       if (const SparseScorer<T> sparse(job_, runtime_); sparse.usable()) return sweep(sparse, all);
     }
     if constexpr (std::is_same_v<T, float>) {
-      if (Screen::suits(job_, mean_keys_)) {
-        if (const Screen screen(job_, runtime_); screen.usable() && passes_probe(screen)) {
-          sweep_all(screen, all);
-          return sweep_unsettled();
-        }
+      if (can_screen(job_, mean_keys_) && (screen_in_int8(all) || screen_in_int16(all))) {
+        return sweep_unsettled();
       }
     }
     sweep_all(exact_, all);
   }
 
  private:
+  static constexpr int64_t kProbed = 16;
+
+  bool can_probe() const {
+    return job_.heads * job_.queries >= 60 * kProbed && job_.queries >= kProbed;
+  }
+
   // Near-duplicates defeat a screen, so it is tried first on a few rows from all over.
-  bool passes_probe(const Scorer<T>& screen) {
-    constexpr int64_t kRows = 16;
-    if (job_.heads * job_.queries < 64 * kRows || job_.queries < kRows) return true;
-    int64_t rows[kRows], failed = 0;
-    for (int64_t i = 0; i < kRows; ++i) rows[i] = (2 * i + 1) * job_.queries / (2 * kRows);
-    sweep(screen, {{job_.heads / 2, 0, kRows, rows}});
+  int64_t failures_in_probe(const Scorer<T>& screen) {
+    int64_t rows[kProbed], failed = 0;
+    for (int64_t i = 0; i < kProbed; ++i) rows[i] = (2 * i + 1) * job_.queries / (2 * kProbed);
+    sweep(screen, {{job_.heads / 2, 0, kProbed, rows}});
     for (auto& own : unsettled_) failed += std::exchange(own, {}).size();
-    return failed <= kRows / 4;
+    return failed;
+  }
+
+  bool screen_in_int16(const std::vector<Queries>& all) {
+    // The margin grows with d, beside the spread of the scores, and so do the keys within it.
+    const int64_t k = job_.k, keep = k + std::max<int64_t>(3, k / 4) + (k + 4) * job_.dim / 2048;
+    if (mean_keys_ < 24 * keep + 16000 / job_.dim) return false;
+    const Screen<Int16> screen(job_, runtime_, keep);
+    if (!screen.usable() || (can_probe() && failures_in_probe(screen) > kProbed / 4)) return false;
+    sweep_all(screen, all);
+    return true;
+  }
+
+  // Its margin is wide, so the probe finds how many entries a row must keep, among as many as the
+  // cheaper products can pay for.
+  bool screen_in_int8([[maybe_unused]] const std::vector<Queries>& all) {
+#ifdef GSL_INT8
+    const int64_t k = job_.k, dim = job_.dim;
+    // The triangle has half the products to save, and holds every row's list at once.
+    const bool halved = Triangle<T>::suits(job_, runtime_.threads);
+    const double repaid = mean_keys_ * (dim - 16) / (11000 + 12 * dim) / (halved ? 4 : 1);
+    const int64_t most = std::min<double>(k + repaid, std::max<int64_t>(halved ? 64 : 512, dim));
+    const double typical = k + (k + 4) * std::sqrt(dim) / 4;
+    if (!can_probe() || dim > 2048 || most < typical) return false;
+    Screen<Int8> screen(job_, runtime_, most);
+    if (!screen.usable() || failures_in_probe(screen) > 0) return false;
+    screen.keep = std::min(most, screen.deepest() + (screen.deepest() - k) / 5 + 3);
+    sweep_all(screen, all);
+    return true;
+#else
+    return false;
+#endif
   }
 
   void sweep_all(const Scorer<T>& scorer, const std::vector<Queries>& all) {
