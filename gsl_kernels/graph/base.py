@@ -88,7 +88,8 @@ class Graph(ABC):
     def __matmul__(self, x: Tensor) -> Tensor:
         """`A @ x` in the dtype of `x`, which is `[m]`, `[m, d]`, or `[..., m / blocks, d]`."""
         matrix, shape = self._factor_of_product(x)
-        return cast(self._multiply(matrix), x.dtype).view(shape)
+        out = cast(self._multiply(matrix), x.dtype)
+        return out if x.dim() == 2 else out.view(shape)  # a view makes in-place ops copy gradients
 
     def __add__(self, other: Graph) -> Graph:
         self._check_other(other)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch_geometric.data import Batch
 
+from gsl_kernels.graph import StoredGraph
 from gsl_models import GraphLearner
 from gsl_models.models import Shape, find_model
 
@@ -116,3 +117,13 @@ def test_each_term_of_the_loss_reaches_every_layers_score(term):
     model(Batch.from_data_list(some_graphs())).regularizer.backward()
     for layer in (*model.convs, *model.pools[:-1]):
         assert layer.learner.score.key_weight.grad.abs().max() > 1e-10
+
+
+def test_ties_too_many_to_list_still_train():
+    graph = random_graph(1500, density=0.002)
+    graph.x = torch.eye(5).double()[torch.arange(1500) % 2]
+    model = build("dgsln-h", ties="all", layers=2)
+    output = model(Batch.from_data_list([graph]))
+    (output.logits.sum() + output.regularizer).backward()
+    assert not isinstance(output.graph, StoredGraph)
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())

@@ -31,10 +31,11 @@ def best_nodes(score: Tensor, ratio: int | float, layout: Layout) -> tuple[Tenso
     # One sort of integers, by graph and then by score, is ten times faster than a sort by each.
     order = torch.sub(ids << 32, _sort_key(score.detach())).argsort(stable=True)
     batch = torch.repeat_interleave(counts)
-    skipped = layout.ptr[:-1] - (counts.cumsum(0) - counts)
-    places = torch.arange(len(batch), device=ids.device) + skipped.index_select(0, batch)
-    nodes, kept_ids = order.index_select(0, places), None if layout.batch is None else batch
-    return nodes, Layout(len(nodes), layout.edge_index[:, :0], kept_ids, layout.num_graphs)
+    kept_ids = None if layout.batch is None else batch
+    kept = Layout(len(batch), layout.edge_index[:, :0], kept_ids, layout.num_graphs)
+    kept.sizes = counts
+    skipped = (layout.ptr - kept.ptr).index_select(0, batch)
+    return order.index_select(0, skipped.add_(torch.arange(len(batch), device=ids.device))), kept
 
 
 def _positions(nodes: Tensor, size: int, absent: int) -> Tensor:

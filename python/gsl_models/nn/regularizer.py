@@ -1,6 +1,7 @@
 """The graph terms of DGSLN's hybrid loss (Eq. 11 to 14)."""
 
 from dataclasses import dataclass
+from math import log
 
 from torch import Tensor
 
@@ -57,16 +58,17 @@ class Regularizer:
             terms.append((self.smoothness, _kl(graph, x)))
         elif self.smoothness:
             terms.append((2 * self.smoothness, graph.smoothness(x)))
-        if self.barrier:
-            degree = graph.T.degree()
-            degree = degree + 1 if normalized else (degree + graph.degree()).clamp_min(1e-12)
-            terms.append((-self.barrier, (degree / 2).log()))
+        if self.barrier and normalized:
+            terms.append((-self.barrier, graph.T.degree().log1p()))
+        elif self.barrier:
+            degree = graph.degree() + graph.T.degree()
+            terms.append((-self.barrier, degree.clamp_min(1e-12).log()))
         if self.frobenius:
             terms.append((self.frobenius / 2, graph.squared_norm()))
         if not terms:
             return 0.0
-        total = terms[0][0] * terms[0][1]
-        for weight, term in terms[1:]:
+        total = terms[0][1].new_full((), self.barrier * log(2))  # the degrees above are doubled
+        for weight, term in terms:
             total = total.add(term, alpha=weight)
         if rows is not None:
             total = total.index_select(0, rows)

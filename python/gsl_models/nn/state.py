@@ -11,7 +11,9 @@ import gsl_kernels as gk
 
 
 def identity_graph(size: int, device: torch.device) -> gk.Graph:
-    return gk.Graph.from_edge_index(torch.arange(size, device=device).expand(2, -1), None, size)
+    """Built as a selection, which spares it the checks on an `edge_index`."""
+    own = torch.arange(size, device=device)[:, None]
+    return gk.TopK(torch.ones(size, 1, device=device), own, None, (size, size)).graph()
 
 
 @dataclass(eq=False)
