@@ -137,11 +137,10 @@ def stream_kernel(
 
 
 def tile_of(job: Job) -> Tile:
-    if job.args["panel"] is not None:
-        return job.tuning.stream_csr
     single = job.tensors.scores.dtype == torch.float32
     products = single and job.args["PAIR"] == "dot"
     tile = job.tuning.stream_dot if products else job.tuning.stream
+    tile = tile if job.args["panel"] is None else job.tuning.stream_csr
     if INTERPRETED:
         return tile
     # Doubles, masks and long lists each need more registers. A product needs 16 rows.
