@@ -26,8 +26,16 @@ Job read_job(const py::tuple& fields) {
     if (PyFloat_Check(field)) {
       const double number = PyFloat_AS_DOUBLE(field);
       std::memcpy(&words[i], &number, 8);
-    } else {
+    } else if (field == Py_None) {
+      words[i] = 0;
+    } else if (PyLong_Check(field)) {
       words[i] = PyLong_AsLongLong(field);
+    } else {  // a tensor, which the tuple keeps alive
+      static const py::handle data_ptr = PyUnicode_InternFromString("data_ptr");
+      const auto address = py::reinterpret_steal<py::object>(
+          PyObject_CallMethodObjArgs(field, data_ptr.ptr(), nullptr));
+      if (!address) throw py::error_already_set();
+      words[i] = PyLong_AsLongLong(address.ptr());
     }
   }
   if (PyErr_Occurred()) throw py::error_already_set();

@@ -1,4 +1,7 @@
-"""Launchers of the C++ kernels. Each tuple lists the fields of a job in `csrc/cpu/api.h`."""
+"""Launchers of the C++ kernels.
+
+Each tuple lists the fields of a job in `csrc/cpu/api.h`, with a tensor or None for a pointer.
+"""
 
 import os
 from array import array
@@ -42,12 +45,8 @@ def describe() -> str:
 
 
 def plain(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    """`x` as the kernels read it. The caller keeps the result alive while they do."""
+    """`x` as the kernels read it."""
     return None if x is None else cast(x, dtype).contiguous()
-
-
-def address(x: Tensor | None) -> int:
-    return 0 if x is None else x.data_ptr()
 
 
 def select(job: Selection, *sparse: Sparse) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -60,24 +59,22 @@ def select(job: Selection, *sparse: Sparse) -> tuple[Tensor, Tensor, Tensor | No
     query = cast(job.query, dtype).contiguous()
     key = query if job.key is job.query else cast(job.key, dtype).contiguous()
     optional = (job.weight, job.query_bias, job.key_bias, job.row_scale)
-    inputs = [x if x is None else plain(x, dtype) for x in optional]
-    spans = plain(job.spans, torch.int64)
-    mask: tuple[int, ...] = (0, 0, 0, 0, 0)
+    mask: tuple[object, ...] = (None, None, 0, 0, 0)
     if job.mask is not None:
         offsets, *strides = mask_layout(job.mask, query)
-        mask = (address(job.mask), address(offsets), DTYPES[job.mask.dtype], *strides)
-    values = query.new_empty((*lead, s, job.k))
+        mask = (job.mask, offsets, DTYPES[job.mask.dtype], *strides)
+    values = query.new_empty(*lead, s, job.k)
     indices = torch.empty_like(values, dtype=torch.int64)
     weights = torch.empty_like(values) if job.softmax else None
     fields = (
-        *(DTYPES[dtype], PAIRS[job.pair], prod(lead), prod(key_lead), s, m, d, job.k),
-        *map(address, (query, key, *inputs, spans)),
-        *(*mask, float(job.scale), float(job.slope), job.exclude_self),
-        *map(address, (values, indices, weights)),
+        *(DTYPES[dtype], PAIRS[job.pair], prod(lead), prod(key_lead), s, m, d, job.k, query, key),
+        *[x if x is None else plain(x, dtype) for x in optional],
+        *(plain(job.spans, torch.int64), *mask, float(job.scale), float(job.slope)),
+        *(job.exclude_self, values, indices, weights),
     )
     if sparse:  # a query and a key, in place of the job's
         arrays = [x.contiguous() for side in sparse for x in side[:3]]
-        fields = (*fields, *map(address, arrays), sparse[0].width)
+        fields = (*fields, *arrays, sparse[0].width)
     (native.select_sparse if sparse else native.select)(fields, torch.get_num_threads())
     return values, indices, weights
 
@@ -94,9 +91,9 @@ def edge_pairs(
     inputs = [plain(x, dtype) for x in (query, key, weight)]
     out = query.new_empty(edges.col.shape, dtype=dtype)
     fields = (
-        *(DTYPES[dtype], PAIRS[pair], *map(address, index)),
+        *(DTYPES[dtype], PAIRS[pair], *index),
         *_edge_sizes(edges, query.shape, key.shape),
-        *(query.shape[-1], *map(address, inputs), address(out)),
+        *(query.shape[-1], *inputs, out),
     )
     native.edge_pairs(fields, torch.get_num_threads())
     return out
@@ -113,11 +110,11 @@ def edge_sum(
 ) -> Tensor:
     index = [plain(x, torch.int64) for x in edges]
     inputs = [plain(x, weight.dtype) for x in (weight, source, target)]
-    out = weight.new_empty(shape)
+    out = weight.new_empty(*shape)
     sides = (source.shape, out.shape) if transpose else (out.shape, source.shape)
     fields = (
-        *(DTYPES[weight.dtype], TERMS[term], *map(address, index), *_edge_sizes(edges, *sides)),
-        *(shape[-1], transpose, *map(address, inputs), address(out)),
+        *(DTYPES[weight.dtype], TERMS[term], *index, *_edge_sizes(edges, *sides)),
+        *(shape[-1], transpose, *inputs, out),
     )
     native.edge_sum(fields, torch.get_num_threads())
     return out
@@ -125,7 +122,7 @@ def edge_sum(
 
 def unit_rows(x: Tensor, out: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
     x = x.contiguous()
-    fields = (DTYPES[x.dtype], length.numel(), x.shape[-1], *map(address, (x, out, length)))
+    fields = (DTYPES[x.dtype], length.numel(), x.shape[-1], x, out, length)
     native.unit_rows(fields, torch.get_num_threads())
     return out, length
 
@@ -138,8 +135,8 @@ def sparse_products(
     inputs = [*(x.contiguous() for x in (*query[:3], *key[:3])), plain(weight, dtype)]
     out = query.values.new_zeros(len(col if weight is None else query.col))
     fields = (
-        *(DTYPES[dtype], *map(address, index), len(col), query.shape[0], key.shape[0], 1),
-        *(*map(address, inputs), address(out)),
+        *(DTYPES[dtype], *index, len(col), query.shape[0], key.shape[0], 1),
+        *(*inputs, out),
     )
     native.sparse_products(fields, torch.get_num_threads())
     return out
@@ -149,10 +146,10 @@ def sweep(job: Sweep) -> None:
     widths = (x.shape[1] if x.dim() == 2 else -(x.dtype == torch.bool) for x in job.tensors)
     steps, tiles = step_table(job.program, tuple(widths))
     sizes = torch.frombuffer(array("q", [*(x.numel() for x in job.tensors), 0]), dtype=torch.int64)
-    arrays = [*map(address, job.tensors), *map(address, job.outputs)]
+    arrays = [*job.tensors, *job.outputs]
     fields = (
-        *(DTYPES[job.dtype], *job.shape, address(job.reach)),
-        *(address(steps), len(job.program), tiles, address(sizes)),
+        *(DTYPES[job.dtype], *job.shape, job.reach),
+        *(steps, len(job.program), tiles, sizes),
         *(*arrays, *[0] * (MAX_ARRAYS - len(arrays))),
     )
     native.sweep(fields, torch.get_num_threads())

@@ -16,7 +16,7 @@ from torch import Tensor
 from .._sparse import Sparse
 from . import triton
 from .base import Edges, Selection
-from .cpu import DTYPES, PAIRS, address
+from .cpu import DTYPES, PAIRS
 from .triton import edge_pairs, operands, screen, sparse_products, sweep, tuning
 from .triton.job import Job
 
@@ -42,6 +42,10 @@ def describe() -> str:
 
 def runs_on_host() -> bool:
     return native.emulated and triton.runs_on_host()
+
+
+def address(x: Tensor | None) -> int:
+    return 0 if x is None else x.data_ptr()
 
 
 def _run(kernel: Callable[[bytes], None], device: torch.device, *fields: int | float) -> None:

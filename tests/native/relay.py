@@ -33,11 +33,11 @@ def words(*values):
 
 
 def call(process, number, fields, threads):
-    pointers = {i: x for i, x in enumerate(fields) if isinstance(x, Pointer)}
+    pointers = {i: Pointer(x) for i, x in enumerate(fields) if torch.is_tensor(x)}
     # One buffer for each storage, so that a query that is the key stays so.
     sizes = {x.storage.data_ptr(): x.storage.nbytes() for x in pointers.values()}
     request = [words(number, threads, len(fields))]
-    request += [words(0 if i in pointers else x) for i, x in enumerate(fields)]
+    request += [words(0 if i in pointers or x is None else x) for i, x in enumerate(fields)]
     request += [words(len(sizes))]
     request += [words(size) + ctypes.string_at(start, size) for start, size in sizes.items()]
     request += [words(len(pointers))]
@@ -62,4 +62,3 @@ def pytest_configure(config):
     table = API.read_text().split("struct Kernels")[1]
     for number, name in enumerate(re.findall(r"void \(\*(\w+)\)", table)):
         setattr(cpu.native, name, partial(call, process, number))
-    cpu.address = lambda x: Pointer(x) if torch.is_tensor(x) else 0
