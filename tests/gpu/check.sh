@@ -8,9 +8,11 @@ trap 'rm -rf "$oldest"' EXIT
 
 compile="sm90 and (nearest or additive or listed or step or sparse) and kernels_fit"
 interpret="(test_ties_go_to and screen) or test_every_step or take_one_launch"
+tests="tests/gpu tests/ops/test_properties.py"
 if [ "${1-}" = --full ]; then
-  compile="not nvcc and not cuda"
+  compile="not nvcc and not cuda_kernels"
   interpret="triton or screen or cuda or test_tiles"
+  tests="tests/gpu tests/ops"
 fi
 
 TRITON_INTERPRET=0 python -m pytest -q tests/gpu/check_compiled.py
@@ -18,4 +20,4 @@ TRITON_INTERPRET=0 python -m pytest -q tests/gpu/check_compiled.py
 python -m pip install -q --no-deps --no-compile --target "$oldest" 'triton==3.6.*'
 export PYTHONPATH="$oldest${PYTHONPATH:+:$PYTHONPATH}"
 TRITON_INTERPRET=0 python -m pytest -q tests/gpu/check_compiled.py -k "$compile"
-python -m pytest -q tests/gpu tests/ops -k "$interpret"
+python -m pytest -q $tests -k "$interpret"

@@ -196,6 +196,7 @@ def sparse_products(
     out = query.values.new_empty(len(col if weight is None else query.col))
     tile = tuning.current(out.device).csr
     args: dict[str, Any] = {"out": out, "key": rows_of(key), "count": len(out), **tile.options()}
+    args["maxnreg"] = 255  # or ptxas spills a few registers to fit one more block
     grid = (cdiv(len(out), tile.rows),)
     if weight is None:
         ends = {"row": row.contiguous(), "col": col.contiguous()}

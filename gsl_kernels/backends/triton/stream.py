@@ -18,7 +18,7 @@ from .best import (
     store_results,
     to_order,
 )
-from .csr import Panel, panel_of, panel_products, rows_of
+from .csr import Panel, Rows, panel_of, panel_products, rows_of
 from .job import MAX_KEPT, Chunk, Job, Queries, Tensors, eligible, key_range, locate
 from .launch import INTERPRETED, Index, Size, kernel
 from .pairs import add_pair_tile
@@ -48,7 +48,7 @@ def _apply_mask(
 @kernel
 def stream_kernel(
     job: Tensors,
-    csr: tl.tensor,
+    csr: Rows,
     panel: Panel,
     lists: tl.tensor,
     capacity: Size,
@@ -82,7 +82,7 @@ def stream_kernel(
         if tl.max(active.to(tl.int32)) == 0:
             return
     low, high = key_range(queries, active, m)
-    if panel is not None:  # each tile is one of its blocks
+    if csr is not None:  # each tile is one block of the panel
         low = low // COLS * COLS
     split, splits = tl.program_id(1), tl.num_programs(1)
     tiles = tl.maximum(tl.cdiv(tl.cdiv(tl.maximum(high - low, 0), COLS) - split, splits), 0)
@@ -112,7 +112,7 @@ def stream_kernel(
                 ranks = tl.zeros((ROWS, COLS), FLOAT)
                 key_rows = job.key + keys * d
                 ranks = add_pair_tile(ranks, query_rows, key_rows, job.weight, d, PAIR, DEPTH, EVEN)
-                if panel is not None:
+                if csr is not None:
                     ranks = panel_products(csr, queries.at, panel, first_col // COLS, COLS)
                 if job.key_bias is not None:
                     ranks += tl.load(job.key_bias + keys)[None, :]
