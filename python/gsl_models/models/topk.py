@@ -99,7 +99,9 @@ class TopKModel(Model):
         width = 1e-6 - scores.sum(1, keepdim=True) / (~padding).sum(1, keepdim=True).clamp_min(1)
         scores = (scores * (self.settings.scale / width)).masked_fill(padding, -inf)
         chosen = gk.TopK(scores, indices, None, (n, n)).softmax()
-        mutual = chosen if keys == n else chosen.scale((torch.arange(n) < keys).to(x))
+        mutual = chosen
+        if keys < n:
+            mutual = chosen.scale((torch.arange(n, device=x.device) < keys).to(x))
         graph = chosen + mutual.T
         if self.fusion is not None:
             graph = self.fusion(graph, state.graph, x)
