@@ -1,5 +1,6 @@
 """Attention over each query's best k keys."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -104,9 +105,9 @@ class SparseTopKAttention(nn.Module):
         self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
     ) -> Tensor:
         """Takes the arguments of `topk_attention` that follow `k`."""
-        own: dict[str, Any] = {"score": self.score, "normalize": self.normalize, "ties": self.ties}
-        kwargs = {"backend": self.backend, **kwargs}
-        return topk_attention(query, key, value, self.k, *args, **own, **kwargs)
+        kwargs.setdefault("backend", self.backend)
+        attend = partial(topk_attention, score=self.score, normalize=self.normalize, ties=self.ties)
+        return attend(query, key, value, self.k, *args, **kwargs)
 
     def reset_parameters(self) -> None:
         if isinstance(self.score, Score):
