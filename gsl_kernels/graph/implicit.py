@@ -167,11 +167,8 @@ def graph_of(term: Term, grid: Grid, work: int, store: bool | None) -> Graph:
     """A term as a stored or an implicit graph. `store` is that of `threshold_graph`."""
     if store:
         return listing.entries(term, grid)
-    if store is None and listing.looks_sparse(term.keep, grid, work):
-        counts = listing.count(term.keep, grid)
-        if int(counts.sum()) <= listing.STORED_EDGES:
-            return listing.entries(term, grid, counts)
-    return ImplicitGraph((term,), grid)
+    stored = listing.if_sparse(term, grid, work) if store is None else None
+    return stored or ImplicitGraph((term,), grid)
 
 
 def _half_distances(x: Tensor | Sparse, dtype: torch.dtype) -> tuple[Node, float]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +26,9 @@ STORED_EDGES = 2**22
 _SAMPLE = 64
 """Rows scored to estimate the number of edges."""
 
+_ROOM = 128
+"""The entries of a row that are listed in the pass that counts them, when no sample says more."""
+
 _CHUNK = 2**21
 """Entries that `best_entries` holds at a time."""
 
@@ -46,22 +49,28 @@ def count(keep: Node, grid: Grid, max_edges: int | None = None) -> Tensor:
     return counts
 
 
-def looks_sparse(keep: Node, grid: Grid, work: int) -> bool:
-    """Whether a sample of rows promises that listed edges will fit, and beat the tiles.
+def if_sparse(term: Term, grid: Grid, work: int) -> StoredGraph | None:
+    """The edges, if a sample of rows promises that they will beat the tiles, and they fit.
 
     `work` is the cost of a score in multiply-adds.
     """
     n, m = grid.shape
     if n < 8 * _SAMPLE or m < _SAMPLE or grid.like.is_meta:
-        return False
+        return None
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return None  # a choice made on values cannot be traced or mapped
     pairs = n * m if grid.reach is None else int((grid.reach[1] - grid.reach[0]).sum())
     if pairs < 8 * _SAMPLE * m:  # the sample would cost a good part of a pass
-        return False
+        return None
     rows = torch.arange(_SAMPLE, device=grid.like.device) * n // _SAMPLE
     with torch.no_grad():
-        sample = f.taker(rows, None)(keep)
-    edges = int(count(sample, Grid((_SAMPLE, m), grid.like, grid.backend)).sum()) * n / _SAMPLE
-    return edges <= STORED_EDGES and edges * (4000 + 12 * work) < pairs * (work + 60)
+        counts = count(f.taker(rows, None)(term.keep), Grid((_SAMPLE, m), grid.like, grid.backend))
+    edges = int(counts.sum()) * n / _SAMPLE
+    if edges > STORED_EDGES or edges * (4000 + 12 * work) >= pairs * (work + 60):
+        return None
+    scores, room = Term(term.keep, _find_pair(term.value)), 2 * int(counts.max()) + 16
+    found = _list_at_once(scores, grid, STORED_EDGES, room)
+    return None if found is None else _stored(term, grid, *found)
 
 
 def sample(tiles: Sequence[Node], row: Tensor, col: Tensor, grid: Grid) -> list[Tensor]:
@@ -77,6 +86,31 @@ def _list(term: Term, grid: Grid, counts: Tensor) -> tuple[Tensor, Tensor, Tenso
     data = row, offsets(counts)
     col, values = sweep([Node("columns", (term.keep,), data), Node("values", term, data)], grid)
     return row, col, values
+
+
+@torch.no_grad()
+def _list_at_once(term: Term, grid: Grid, limit: float, room: int) -> Any:
+    """`_list`, or None past `limit`. The pass that counts also lists, up to `room` for each row."""
+    n, device = grid.shape[0], grid.like.device
+    room = min(room, grid.shape[1], STORED_EDGES // max(n, 1))
+    like = grid.like.new_empty(n * room)
+    data = like, torch.arange(n + 1, device=device) * room
+    outputs = (
+        Node("count", (term.keep,)),
+        Node("columns", (term.keep,), data),
+        Node("values", term, data),
+    )
+    counts, col, values = sweep(outputs, grid)
+    if int(counts.sum()) > limit:
+        return None
+    row, full = torch.repeat_interleave(counts), counts > room
+    at = torch.arange(len(row), device=device) + (data[1] - offsets(counts)).index_select(0, row)
+    if bool(full.any()):  # only these rows are scored again
+        rows = full.nonzero().squeeze(1)
+        _, *rest = _list(Term(*map(f.taker(rows, None), term)), grid.take(rows), counts[rows])
+        at.masked_scatter_(full[row], torch.arange(len(rest[0]), device=device) + len(col))
+        col, values = torch.cat((col, rest[0])), torch.cat((values, rest[1]))
+    return row, col.index_select(0, at), values.index_select(0, at)
 
 
 def _find_pair(node: Node) -> Node:
@@ -100,9 +134,15 @@ def _pair_on_edges(node: Node, row: Tensor, col: Tensor, tiled: Tensor, backend:
 
 def entries(term: Term, grid: Grid, counts: Tensor | None = None) -> StoredGraph:
     """The edges of one thresholded score, whose backward pass needs no tiles."""
+    scores = Term(term.keep, _find_pair(term.value))
+    if counts is not None:
+        return _stored(term, grid, *_list(scores, grid, counts))
+    return _stored(term, grid, *_list_at_once(scores, grid, inf, _ROOM))
+
+
+def _stored(term: Term, grid: Grid, row: Tensor, col: Tensor, tiled: Tensor) -> StoredGraph:
+    """A term at its entries, given the values there of its pair."""
     pair = _find_pair(term.value)
-    counts = count(term.keep, grid) if counts is None else counts
-    row, col, tiled = _list(Term(term.keep, pair), grid, counts)
     done = {id(pair): _pair_on_edges(pair, row, col, tiled, grid.backend)}
 
     def value(node: Node) -> Tensor:

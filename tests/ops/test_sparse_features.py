@@ -64,6 +64,17 @@ def test_attention_and_graphs_with_gradients(tile_ops, name):
     check(got, want, inputs)
 
 
+@pytest.mark.parametrize("heads", range(1, 9))
+def test_any_number_of_heads(cpu_ops, heads):
+    values, x, dense = learnable(bag(40, 7))
+    score = gk.scores.WeightedCosine(7, heads).double()
+    got, want = (
+        build(cpu_ops, x, x, 0.1, score),
+        reference.threshold_graph(dense, dense, 0.1, score),
+    )
+    check([got.squared_norm()], [want.square().sum(1)], [values, score.weight])
+
+
 def test_rescoring_gives_the_values_and_their_gradients(tile_ops):
     ops = tile_ops
     values, x, _ = learnable(bag(30, 12))

@@ -235,6 +235,17 @@ def test_edges_are_stored_when_few_and_within_the_budget(monkeypatch):
     assert not isinstance(gk.threshold_graph(z, z, 0.6), StoredGraph)
 
 
+def test_hubs_that_the_sample_misses_keep_all_their_edges(monkeypatch):
+    query, key = features(640, 16), features(900, 16)
+    eps = torch.full((640,), 0.8).index_fill(0, torch.tensor([1, 333]), -2)
+    graph, x = gk.threshold_graph(query, key, eps), features(900, 2)
+    assert isinstance(graph, StoredGraph)
+    dense = gk.threshold_graph(query, key, eps, store=False)
+    check([graph @ x], [dense @ x], [query, key, x])
+    monkeypatch.setattr(listing, "STORED_EDGES", 1500)
+    assert not isinstance(gk.threshold_graph(query, key, eps), StoredGraph)
+
+
 @pytest.mark.parametrize("store", [False, True])
 def test_listing_stops_at_max_edges(store):
     graph = gk.threshold_graph(torch.ones(5, 2), torch.ones(4, 2), 0.5, store=store)

@@ -6,19 +6,14 @@
 #pragma once
 
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "cpu/parallel.h"
+#include "cpu/sweep/helpers.h"
 #include "cpu/tile.h"
 
 namespace gsl::cpu::GSL_ISA {
-
-template <class T>
-bool all_finite(const T* x, int64_t size) {
-  IntVec<T> bad{};
-  along_row<T>(size, [&](int64_t, auto get, auto) { bad |= get(x) * 0 != 0; });
-  return !lane_bits(bad);
-}
 
 // 0 if a row is finite, else NaN.
 template <class T>
@@ -30,58 +25,91 @@ T poison(const Csr& x, int64_t row) {
 }
 
 // The keys' entries by column, and by row within a column.
+//
+// The heads of a weighted cosine lie side by side and share one pattern. Such a run of columns is
+// one list, whose entries have `run` values each, so that a score is fetched once for them all.
 template <class T>
 class Postings {
  public:
-  struct Entry {
-    int32_t row;
-    T value;
-  };
+  static constexpr int32_t kEnd = std::numeric_limits<int32_t>::max();  // the row after a list
 
   Postings(const Csr& key, int64_t rows, int64_t width) : key(key), rows(rows) {
-    const T* values = static_cast<const T*>(key.values);
-    const int64_t size = key.ptr[rows];
-    finite = all_finite(values, size);
-    const int64_t* lists = key.col;
-    std::vector<int64_t> renumbered;
+    const T* given = static_cast<const T*>(key.values);
+    finite = all_within(given, key.ptr[rows], std::numeric_limits<T>::max());
+    for (run = kWidest; run > 1; --run) {
+      bool found = false;
+      for_width(run, [&](auto H) { found = width % H == 0 && has_runs<H>(); });
+      if (found) break;
+    }
+    const int64_t size = key.ptr[rows] / run;
+    Buffer<int32_t> lists(size);
+    for_width(run, [&](auto H) {
+      for (int64_t e = 0; e < size; ++e) lists[e] = uint32_t(key.col[e * H]) / H;
+    });
+    width /= run;
     if (width > 8 * size + 4096) {  // a vast, hashed vocabulary: only its columns in use get lists
-      used_.assign(key.col, key.col + size);
+      used_.assign(lists.data(), lists.data() + size);
       std::sort(used_.begin(), used_.end());
       used_.erase(std::unique(used_.begin(), used_.end()), used_.end());
       used_.push_back(width);
       width = used_.size();
-      for (int64_t p = 0; p < size; ++p) renumbered.push_back(list(key.col[p]));
-      lists = renumbered.data();
+      for (int64_t e = 0; e < size; ++e) lists[e] = list(lists[e]);
     }
-    starts_.assign(width + 2, 0);
-    for (int64_t p = 0; p < size; ++p) ++starts_[lists[p] + 2];
+    starts_.assign(width + 1, 1);
+    starts_[0] = 0;
+    for (int64_t e = 0; e < size; ++e) ++starts_[lists[e] + 1];
     std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
-    entries_.reserve(size);
-    for (int32_t j = 0; j < rows; ++j) {
-      for (int64_t p = key.ptr[j], end = key.ptr[j + 1]; p < end; ++p) {
-        entries_[starts_[lists[p] + 1]++] = {j, values[p]};
+    row.reserve(size + width), values.reserve((size + width) * run);
+    std::vector<int64_t> next = starts_;
+    for_width(run, [&](auto H) {
+      for (int32_t j = 0; j < rows; ++j) {
+        for (int64_t e = key.ptr[j] / H, end = key.ptr[j + 1] / H; e < end; ++e) {
+          const int64_t at = next[lists[e]]++;
+          row[at] = j;
+          std::memcpy(&values[at * H], given + e * H, H * sizeof(T));
+        }
       }
-    }
+    });
+    for (int64_t i = 0; i < width; ++i) row[next[i]] = kEnd;
   }
 
-  int64_t lists() const { return starts_.size() - 2; }
+  int64_t lists() const { return starts_.size() - 1; }
 
-  // A column's list. Those of the columns that keys use ascend with them.
-  int64_t list(int64_t col) const {
-    if (used_.empty()) return col;
-    const auto at = std::lower_bound(used_.begin(), used_.end(), col);
-    return *at == col ? at - used_.begin() : used_.size() - 1;
+  // The list of a column, given divided by `run`. Those that keys use ascend with their columns.
+  int64_t list(int32_t own) const {
+    if (used_.empty()) return own;
+    const auto at = std::lower_bound(used_.begin(), used_.end(), own);
+    return *at == own ? at - used_.begin() : used_.size() - 1;
   }
-  const Entry* begin(int64_t list) const { return &entries_[starts_[list]]; }
-  const Entry* end(int64_t list) const { return &entries_[starts_[list + 1]]; }
+
+  // A list's first entry from the key `first` on.
+  int64_t find(int64_t list, int64_t first) const {
+    if (!first) return starts_[list];
+    return std::lower_bound(&row[starts_[list]], &row[starts_[list + 1] - 1], first) - row.data();
+  }
 
   const Csr key;
   const int64_t rows;
   bool finite;
+  uint32_t run;
+  Buffer<int32_t> row;  // of each entry
+  Buffer<T> values;     // [entries, run]
 
  private:
-  std::vector<int64_t> used_, starts_;
-  Buffer<Entry> entries_;
+  template <uint32_t length>
+  bool has_runs() const {
+    for (int64_t j = 0; j < rows; ++j) {
+      if (key.ptr[j + 1] % length) return false;
+      for (int64_t p = key.ptr[j]; p < key.ptr[j + 1]; p += length) {
+        const uint32_t first = key.col[p];
+        if (first % length || key.col[p + length - 1] != first + length - 1) return false;
+      }
+    }
+    return true;
+  }
+
+  std::vector<int32_t> used_;
+  std::vector<int64_t> starts_;
 };
 
 // One thread's strip of queries, one in each lane, and its values for a chunk of the keys.
@@ -89,7 +117,6 @@ class Postings {
 template <class T>
 class CsrStrip {
   static constexpr int W = kLanes<T>, G = kTileGroups;
-  using Entry = typename Postings<T>::Entry;
 
  public:
   // Keys in a chunk: it fits L2, and each list is entered seldom.
@@ -101,29 +128,33 @@ class CsrStrip {
     marks_.resize(ceil_div(keys.lists(), 64));
     slots_.reserve(keys.lists());
     chunk_.reserve(std::min(kChunk, keys.rows) * G);
-    for (int64_t p = query.ptr[row]; p < query.ptr[row + lanes]; ++p) {
-      const int64_t list = keys.list(query.col[p]);
-      marks_[list / 64] |= uint64_t{1} << list % 64;
-    }
+    for_width(keys.run, [&, marks = marks_.data()](auto H) {
+      for (int64_t p = query.ptr[row], end = query.ptr[row + lanes], last = -1; p < end; ++p) {
+        const int32_t own = uint32_t(query.col[p]) / H;
+        if (own == std::exchange(last, own)) continue;
+        const uint64_t list = keys.list(own);
+        marks[list / 64] |= uint64_t{1} << list % 64;
+      }
+    });
     cursors_.clear();
     for (size_t word = 0; word < marks_.size(); ++word) {
       for (uint64_t& bits = marks_[word]; bits; bits &= bits - 1) {
         const int64_t list = 64 * word + __builtin_ctzll(bits);
-        const Entry *begin = keys.begin(list), *end = keys.end(list);
-        if (first) {
-          begin = std::partition_point(begin, end, [=](const Entry& e) { return e.row < first; });
-        }
         slots_[list] = cursors_.size();
-        cursors_.push_back({begin, end});
+        cursors_.push_back(keys.find(list, first));
       }
     }
-    std::fill_n(panel_.reserve(cursors_.capacity() * G), cursors_.size() * G, Vec<T>{});
+    panel_.reserve(cursors_.capacity() * keys.run * G);
+    std::fill_n(panel_.data(), cursors_.size() * keys.run * G, Vec<T>{});
   }
 
   // After `load`: the panel takes the queries' values, for `score`.
   void fill() {
-    for_entries([&](int64_t p, T& slot) { slot = static_cast<const T*>(query_.values)[p]; });
+    const T* values = static_cast<const T*>(query_.values);
+    for_entries([values](int64_t p, T& slot) { slot = values[p]; });
     std::fill_n(start_, G, Vec<T>{});
+    const int64_t first = query_.ptr[row_], size = query_.ptr[row_ + lanes_] - first;
+    if (all_within(values + first, size, std::numeric_limits<T>::max())) return;
     for (int i = 0; i < lanes_; ++i) start_[i / W][i % W] = poison<T>(query_, row_ + i);
   }
 
@@ -138,68 +169,72 @@ class CsrStrip {
       GSL_UNROLL
       for (int g = 0; g < G; ++g) out[j * G + g] = start_[g] + bad;
     }
-    for_lists(last, [=](Vec<T>* slot, const Entry* begin, const Entry* end) {
-      Vec<T> query[G];
-      std::copy_n(slot, G, query);
-#pragma GCC unroll 2
-      for (const Entry* e = begin; e < end; ++e) {
-        Vec<T>*sum = out + (e->row - first) * G, key = splat(e->value);
-        GSL_UNROLL
-        for (int g = 0; g < G; ++g) sum[g] = Math::fma(query[g], key, sum[g]);
-      }
-    });
+    for_width(keys_->run, [&](auto H) { walk<H, Walk::kScore>(first, last); });
   }
 
   // After `load` alone: adds the keys `[first, last)` to the panel, with the chunk as weights.
-  __attribute__((noinline)) void add(int64_t first, int64_t last) {
-    const auto add_all = [&](auto guarded) {
-      const auto step = [=, weights = chunk()](const Entry& e, Vec<T>* sum) {
-        const Vec<T>*weight = weights + (e.row - first) * G, key = splat(e.value);
-        GSL_UNROLL
-        for (int g = 0; g < G; ++g) {
-          sum[g] = Math::fma(weight[g], guarded ? (weight[g] != 0 ? key : Vec<T>{}) : key, sum[g]);
-        }
-      };
-      for_lists(last, [=](Vec<T>* slot, const Entry* e, const Entry* end) {
-        Vec<T> even[G] = {}, odd[G] = {};
-        for (; e + 1 < end; e += 2) step(e[0], even), step(e[1], odd);
-        if (e < end) step(*e, even);
-        GSL_UNROLL
-        for (int g = 0; g < G; ++g) slot[g] += even[g] + odd[g];
-      });
-    };
-    keys_->finite ? add_all(std::false_type()) : add_all(std::true_type());
+  void add(int64_t first, int64_t last) {
+    for_width(keys_->run, [&](auto H) {
+      keys_->finite ? walk<H, Walk::kAdd>(first, last) : walk<H, Walk::kAddGuarded>(first, last);
+    });
   }
 
   // Calls `use(p, x)` for each entry p of the queries and its place x in the panel.
   template <class Use>
   void for_entries(Use use) {
-    for (int i = 0; i < lanes_; ++i) {
-      for (int64_t p = query_.ptr[row_ + i]; p < query_.ptr[row_ + i + 1]; ++p) {
-        use(p, reinterpret_cast<T*>(&panel_[int64_t(slots_[keys_->list(query_.col[p])]) * G])[i]);
+    for_width(keys_->run, [&, cols = query_.col, slots = slots_.data()](auto H) {
+      for (int i = 0; i < lanes_; ++i) {
+        T* const lane = reinterpret_cast<T*>(panel_.data()) + i;
+        for (int64_t p = query_.ptr[row_ + i], end = query_.ptr[row_ + i + 1]; p < end; ++p) {
+          const uint32_t col = cols[p];
+          use(p, lane[(int64_t(slots[keys_->list(col / H)]) * H + col % H) * G * W]);
+        }
       }
-    }
+    });
   }
 
  private:
-  struct Cursor {
-    const Entry *next, *end;
-  };
+  enum class Walk { kScore, kAdd, kAddGuarded };  // guarded: a weight of 0 ignores its key
 
-  // Calls `use(slot, begin, end)` for what remains of each list before the key `last`.
-  template <class Use>
-  GSL_INLINE void for_lists(int64_t last, Use use) {
-    Vec<T>* slot = panel_.data();
-    for (Cursor& cursor : cursors_) {
-      const Entry *begin = cursor.next, *end = cursor.end;
-      if (begin < end && end[-1].row >= last) {  // a search without branches
-        int64_t count = std::min<int64_t>(end - begin, kChunk + 1);
-        for (end = begin; count > 1; count -= count / 2) {
-          end += end[count / 2 - 1].row < last ? count / 2 : 0;
+  // Takes each list up to the key `last`, with its `H` columns of the panel in registers.
+  template <int H, Walk Kind>
+  __attribute__((noinline)) void walk(int64_t first, int64_t last) {
+    Vec<T>*slot = panel_.data(), *const chunk = chunk_.data();
+    const int32_t* const rows = keys_->row.data();
+    const T* const values = keys_->values.data();
+    for (int64_t& cursor : cursors_) {
+      Vec<T> own[H * G];
+      GSL_UNROLL
+      for (int r = 0; r < H * G; ++r) own[r] = slot[r];
+      int64_t e = cursor;
+      for (; rows[e] < last; ++e) {
+        Vec<T>*const at = chunk + (rows[e] - first) * G, pair[G];
+        GSL_UNROLL
+        for (int g = 0; g < G; ++g) pair[g] = at[g];
+        GSL_UNROLL
+        for (int h = 0; h < H; ++h) {
+          const Vec<T> key = splat(values[e * H + h]);
+          GSL_UNROLL
+          for (int g = 0; g < G; ++g) {
+            Vec<T>& x = own[h * G + g];
+            if constexpr (Kind == Walk::kScore) {
+              pair[g] = Math::fma(x, key, pair[g]);
+            } else {
+              x = Math::fma(pair[g], Kind == Walk::kAdd ? key : pair[g] != 0 ? key : Vec<T>{}, x);
+            }
+          }
+        }
+        GSL_UNROLL
+        for (int g = 0; g < G; ++g) {
+          if (Kind == Walk::kScore) at[g] = pair[g];
         }
       }
-      use(slot, begin, cursor.next = end);
-      slot += G;
+      cursor = e;
+      GSL_UNROLL
+      for (int r = 0; r < H * G; ++r) {
+        if (Kind != Walk::kScore) slot[r] = own[r];
+      }
+      slot += H * G;
     }
   }
 
@@ -207,9 +242,9 @@ class CsrStrip {
   Csr query_;
   int64_t row_;
   int lanes_;
-  std::vector<uint64_t> marks_;  // a bit for each list; all 0 between calls
-  Buffer<int32_t> slots_;        // of each list that the strip uses
-  std::vector<Cursor> cursors_;  // of each slot
+  std::vector<uint64_t> marks_;   // a bit for each list; all 0 between calls
+  Buffer<int32_t> slots_;         // of each list that the strip uses
+  std::vector<int64_t> cursors_;  // of each slot
   Buffer<Vec<T>> panel_, chunk_;
   Vec<T> start_[G];
 };

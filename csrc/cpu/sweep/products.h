@@ -2,19 +2,25 @@
 // that it does not depend on the number of threads.
 #pragma once
 
+#include "cpu/parallel.h"
+#include "cpu/sweep/helpers.h"
 #include "cpu/sweep/tile.h"
 
 namespace gsl::cpu::GSL_ISA::sweeps {
 
 template <class T>
-__attribute__((noinline)) void add_row_sums(const Tile<T> a, const Tile<T> b, int cols,
-                                            Vec<T>* total) {
-  Vec<T> sum[G] = {};
-  for (int j = 0; j < cols; ++j) {
-    GSL_UNROLL
-    for (int g = 0; g < G; ++g) sum[g] += absorbing_product(a(g, j), b(g, j));
-  }
-  for (int g = 0; g < G; ++g) total[g] += sum[g];
+__attribute__((noinline)) void add_row_sums(Factor first, const Tile<T> a, const Tile<T> b,
+                                            int cols, Vec<T>* total) {
+  with_product<Vec<T>>(first, [=](auto times) {
+    Vec<T> even[G] = {}, odd[G] = {};
+    const auto add = [=](int j, Vec<T>* sum) {
+      GSL_UNROLL
+      for (int g = 0; g < G; ++g) sum[g] += times(a(g, j), b(g, j));
+    };
+    for (int j = 0; j + 1 < cols; j += 2) add(j, even), add(j + 1, odd);
+    if (cols % 2) add(cols - 1, even);
+    for (int g = 0; g < G; ++g) total[g] += even[g] + odd[g];
+  });
 }
 
 template <class T>
@@ -55,10 +61,13 @@ GSL_INLINE void add_features(const Product<T>& p, int64_t t) {
 
 template <Term Kind, bool Guarded, class T>
 __attribute__((noinline)) void add_product(const Product<T> p) {
-  constexpr int Features = Guarded ? 2 : 4;
-  int64_t t = 0;
-  for (; t + Features <= p.dim; t += Features) add_features<Kind, Guarded, Features>(p, t);
-  for (; t < p.dim; ++t) add_features<Kind, Guarded, 1>(p, t);
+  constexpr int kMost = Guarded ? 2 : Kind == Term::kCopy ? kWidest : 4;
+  // Even shares: a last pass over one feature would wait on its own sums.
+  for (int64_t t = 0, passes = ceil_div(p.dim, kMost); passes; --passes) {
+    const int features = p.dim - t > 2 * kMost ? kMost : ceil_div(p.dim - t, passes);
+    for_width<kMost>(features, [&](auto count) { add_features<Kind, Guarded, count>(p, t); });
+    t += features;
+  }
 }
 
 // The inverse of `pack_panel`, for a group's first `count` rows, which start at `rows`.

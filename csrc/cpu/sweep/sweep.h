@@ -18,7 +18,7 @@ inline Csr csr(const SweepJob& job, const Step& step, int first) {
 // What a step knows of its key side, for all threads.
 template <class T>
 struct Source {
-  bool finite = true;  // it holds no NaN or infinity
+  bool finite = true;  // no term of its product is NaN or infinite
   std::shared_ptr<const Postings<T>> postings;
 };
 
@@ -34,6 +34,16 @@ class Runner {
             Vec<T>* tiles) {
     job_ = &job, step_ = &step, source_ = &source;
     for (int i = 0; i < 3; ++i) args_[i] = &all[step.args[i]].tile_;
+    const T number = T(step.number);
+    if (step.op == Op::kNumber && number != 0 && std::isfinite(number)) kind_ = Factor::kOrdinary;
+    if (step.op == Op::kFlags || (step.op >= Op::kAbove && step.op <= Op::kWithin))
+      kind_ = Factor::kMask;
+    if (step.op == Op::kMul || step.op == Op::kSum) {
+      const Factor a = all[step.args[0]].kind_, b = all[step.args[1]].kind_;
+      if (a == Factor::kMask && b == Factor::kMask) kind_ = Factor::kMask;
+      if (b > a) std::swap(args_[0], args_[1]);
+      first_ = step.args[0] == step.args[1] ? Factor::kOrdinary : std::max(a, b);  // 0·0 is 0
+    }
     if (step.tile >= 0) {  // two tiles share the kBlock columns that `score_block` strides over
       constexpr int kShare = kBlock / kKeys;
       tile_ = {tiles + step.tile / kShare * G * kBlock + step.tile % kShare * kKeys, kBlock, 1};
@@ -84,6 +94,9 @@ class Runner {
     }
   }
 
+  // Whether `run` has work: the other steps are the same all along a row.
+  bool varies() const { return tile_.col_stride || step_->op >= Op::kSum; }
+
   void run(const Window& at) {
     const int64_t dim = step_->width;
     const Tile<T>&a = *args_[0], &b = *args_[1];
@@ -91,10 +104,6 @@ class Runner {
       return {a, data<T>(0) + at.col * dim, at.cols, dim, panel_.data(), total_.data()};
     };
     switch (step_->op) {
-      case Op::kNumber:
-      case Op::kRow:
-      case Op::kRowId:
-        break;
       case Op::kCol:
       case Op::kColId:
         for (int j = 0; j < at.cols; ++j) {
@@ -124,12 +133,13 @@ class Runner {
       case Op::kFlags:
         return read_matrix(data<uint8_t>(0), at);
       case Op::kSum:
-        return add_row_sums(a, b, at.cols, lanes_);
+        return add_row_sums(first_, a, b, at.cols, lanes_);
       case Op::kCopy:
         return source_->finite ? add_product<Term::kCopy, false>(product())
                                : add_product<Term::kCopy, true>(product());
       case Op::kDifference:
-        return add_product<Term::kDifference, true>(product());
+        return source_->finite ? add_product<Term::kDifference, false>(product())
+                               : add_product<Term::kDifference, true>(product());
       case Op::kSign:
         return add_product<Term::kSign, true>(product());
       case Op::kDistance:
@@ -150,7 +160,7 @@ class Runner {
       case Op::kValues:
         return list(at, out<T>(), [b](int i, int j) { return b.entry(i, j); });
       default:
-        if (step_->tile >= 0) combined(at.cols);
+        combined(at.cols);
     }
   }
 
@@ -186,7 +196,7 @@ class Runner {
     return id ? from_id<T>(data<int32_t>(0)[i]) : data<T>(0)[i];
   }
 
-  void combined(int cols) { combine(*step_, tile_, *args_[0], *args_[1], *args_[2], cols); }
+  void combined(int cols) { combine(*step_, first_, tile_, *args_[0], *args_[1], *args_[2], cols); }
 
   void pack(const T* features, const Window& at) {
     const int64_t dim = step_->width;
@@ -261,6 +271,7 @@ class Runner {
   const Step* step_;
   const Source<T>* source_;
   const Tile<T>* args_[3];
+  Factor kind_ = Factor::kAny, first_ = Factor::kAny;  // of its result, and of its first argument
   Tile<T> tile_;
   Buffer<Vec<T>> panel_, total_;
   CsrStrip<T> sparse_;
@@ -277,9 +288,14 @@ void sweep(const SweepJob& job, const Runtime& runtime) {
     const Step& step = job.steps[s];
     const bool sparse = step.op == Op::kSparseDot || step.op == Op::kSparseCopy;
     const int64_t source = step.data[sparse ? 3 : 0];
-    if (step.op == Op::kCopy) {
-      sources[s].finite = all_finite(static_cast<const T*>(job.arrays[source]), job.sizes[source]);
-    }
+    const auto within = [&](int i, T limit) {
+      return all_within(static_cast<const T*>(job.arrays[step.data[i]]), job.sizes[step.data[i]],
+                        limit);
+    };
+    constexpr T kLargest = std::numeric_limits<T>::max();
+    if (step.op == Op::kCopy) sources[s].finite = within(0, kLargest);
+    if (step.op == Op::kDifference)
+      sources[s].finite = within(0, kLargest / 2) && within(1, kLargest / 2);
     for (int64_t r = 0; sparse && !sources[s].postings; ++r) {
       if (r == s) {
         sources[s].postings =
@@ -293,6 +309,7 @@ void sweep(const SweepJob& job, const Runtime& runtime) {
 
   struct Worker {
     std::unique_ptr<Runner<T>[]> runners;
+    std::vector<Runner<T>*> varying;
     Buffer<Vec<T>> tiles;
   };
   const int threads = threads_for(runtime, cycles * strips * job.cols);
@@ -314,12 +331,13 @@ void sweep(const SweepJob& job, const Runtime& runtime) {
       Vec<T>* tiles = worker.tiles.reserve(ceil_div(job.tiles, kBlock / kKeys) * G * kBlock);
       for (int64_t s = 0; s < job.count; ++s) {
         worker.runners[s].bind(job, job.steps[s], sources[s], worker.runners.get(), tiles);
+        if (worker.runners[s].varies()) worker.varying.push_back(&worker.runners[s]);
       }
     }
     for (int64_t s = 0; s < job.count; ++s) worker.runners[s].begin(at);
     for (at.col = first; at.col < last; at.col += kKeys) {
       at.cols = std::min<int64_t>(kKeys, last - at.col);
-      for (int64_t s = 0; s < job.count; ++s) worker.runners[s].run(at);
+      for (Runner<T>* runner : worker.varying) runner->run(at);
     }
     for (int64_t s = 0; s < job.count; ++s) worker.runners[s].end(at);
   });

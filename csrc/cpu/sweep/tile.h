@@ -74,17 +74,33 @@ GSL_INLINE V absorbing_product(V a, V b) {
   return (a != 0) & (b != 0) ? a * b : V{};
 }
 
+// What is known of a product's first factor, which may spare it the checks above.
+enum class Factor { kAny, kMask /* 0 or 1 */, kOrdinary /* neither 0 nor infinite nor NaN */ };
+
+// Calls `use` with the absorbing product, in its cheapest form for such a first factor.
+template <class V, class Use>
+GSL_INLINE void with_product(Factor first, Use use) {
+  if (first == Factor::kMask) return use([](V a, V b) { return a != 0 ? b : V{}; });
+  if (first == Factor::kOrdinary) return use([](V a, V b) { return a * b; });
+  use([](V a, V b) { return absorbing_product(a, b); });
+}
+
 template <class T, class Formula>
 GSL_INLINE void for_entries(const Tile<T> out, int cols, Formula formula) {
+#pragma GCC unroll 2
   for (int j = 0; j < cols; ++j) {
+    Vec<T> results[G];  // `out` may be an argument's tile, so the loads go first
     GSL_UNROLL
-    for (int g = 0; g < G; ++g) out(g, j) = formula(g, j);
+    for (int g = 0; g < G; ++g) results[g] = formula(g, j);
+    GSL_UNROLL
+    for (int g = 0; g < G; ++g) out(g, j) = results[g];
   }
 }
 
 template <class T>
-__attribute__((noinline)) void combine(const Step& step, const Tile<T> out, const Tile<T> a,
-                                       const Tile<T> b, const Tile<T> c, int cols) {
+__attribute__((noinline)) void combine(const Step& step, Factor first, const Tile<T> out,
+                                       const Tile<T> a, const Tile<T> b, const Tile<T> c,
+                                       int cols) {
   using V = Vec<T>;
   const V number = splat(T(step.number)), zero{}, one = splat(T(1));
   switch (step.op) {
@@ -92,8 +108,9 @@ __attribute__((noinline)) void combine(const Step& step, const Tile<T> out, cons
       return for_entries(out, cols,
                          [=](int g, int j) { return Math::fma(b(g, j), number, a(g, j)); });
     case Op::kMul:
-      return for_entries(out, cols,
-                         [=](int g, int j) { return absorbing_product(a(g, j), b(g, j)); });
+      return with_product<V>(first, [=](auto times) {
+        for_entries(out, cols, [=](int g, int j) { return times(a(g, j), b(g, j)); });
+      });
     case Op::kExp:
       return for_entries(out, cols, [=](int g, int j) { return exp_lanes(a(g, j)); });
     case Op::kAbove:
