@@ -73,13 +73,13 @@ def _splits(job: Sweep, bands: int, tuned: tuning.Tuning) -> int:
 def sweep(job: Sweep) -> None:
     (n, m), device = job.shape, job.outputs[0].device
     tuned, results = tuning.current(device), iter(job.outputs)
-    operands, calls, values = _Operands(job, tuned), [], list[Any]()
+    tile = tuned.sweep
+    if sum(step.op in PAIRS + PRODUCTS for step in job.program) > 4:
+        tile = tile._replace(depth=16, warps=max(tile.warps, 8))  # or so many tiles would spill
+    operands, calls, values = _Operands(job, tuned._replace(sweep=tile)), [], list[Any]()
     for step in job.program:
         given = [next(results), *operands(step)] if step.op in OUTPUTS else operands(step)
         calls.append(bind(_FUNCTIONS.get(step.op, step.op), step.args, given, values))
-    tile = tuned.sweep
-    if sum(step.op in PAIRS + PRODUCTS for step in job.program) > 4:
-        tile = tile._replace(warps=max(tile.warps, 8))  # or so many tiles would spill
     bands = cdiv(n, tile.rows)
     splits = _splits(job, bands, tuned)
     staged = any(step.op in PRODUCTS for step in job.program)
