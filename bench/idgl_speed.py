@@ -11,7 +11,7 @@ from time import perf_counter
 import torch
 
 from gsl_models.cli.options import add_training_options, chosen_settings
-from gsl_models.data import load_dataset
+from gsl_models.data import Split, load_dataset
 from gsl_models.memory import process_peak_mb
 from gsl_models.reference import DenseIDGL
 from gsl_models.training import Trainer
@@ -24,6 +24,7 @@ def main() -> None:
     parser.add_argument("--model", default="idgl", choices=("idgl", "idgl-anchor"))
     parser.add_argument("--root", default="data")
     parser.add_argument("--step", action="store_true")
+    parser.add_argument("--examples", type=int, help="train and validate on this many of each")
     add_training_options(parser)
     args = parser.parse_args()
 
@@ -31,6 +32,8 @@ def main() -> None:
     benchmark.data.name = benchmark.name
     split, epochs = benchmark.split and benchmark.split(0), settings.pop("epochs", 3)
     torch.manual_seed(0)
+    if split and args.examples:
+        split = Split(*(ids[torch.randperm(len(ids))[: args.examples]] for ids in split))
     settings = {"warmup": 0, **settings}
     ours = make_trainer(args.model, benchmark.data, 0, args.device, split=split, **settings)
     device, counts = ours.model.first.device, []

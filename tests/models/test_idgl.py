@@ -9,7 +9,7 @@ from torch_geometric.data import Batch, Data
 import gsl_kernels as gk
 from gsl_models import IDGL
 from gsl_models.models import IDGLSettings, Shape
-from gsl_models.nn import links
+from gsl_models.nn import blocks, links
 from gsl_models.reference import DenseIDGL
 from gsl_models.training.tasks import task_loss
 
@@ -120,7 +120,26 @@ def test_dropout_with_equal_masks(form):
     compare(random_graph(30), dense=SameMasks, **rates, **FORMS[form])
 
 
-def test_text():
+@pytest.fixture(params=["tiles", "kept"])
+def route(request, monkeypatch):
+    """Forces small graphs onto the route that wide scores take, and checks that they took it."""
+    calls, make = [], blocks.Blocks.of
+    monkeypatch.setattr(blocks.Blocks, "of", lambda *args: calls.append(1) or make(*args))
+    if request.param == "kept":
+        monkeypatch.setattr(blocks, "MIN_WIDTH", 0)
+        monkeypatch.setattr(blocks, "MIN_WORK", 0)
+    yield
+    assert bool(calls) == (request.param == "kept")
+
+
+def test_routes_with_zero_rows(route):
+    data = random_batch((12, 1, 23, 3, 17))
+    data.x[4:6] = 0
+    assert len(compare(data, "graph", iterations=10).iterations.unique()) > 1
+    compare(random_graph(30))
+
+
+def test_text(route):
     graphs = [Data(x=torch.randperm(40)[:n], num_nodes=n) for n in (9, 1, 30, 4)]
     extras = {"vectors": torch.randn(40, 7)}
     compare(Batch.from_data_list(graphs), "graph", True, extras=extras, sigmoid=True)
@@ -148,7 +167,7 @@ def test_any_batch(sizes, **values):
     compare(random_batch(sizes), "graph", **values)
 
 
-def test_each_graph_stops_on_its_own():
+def test_each_graph_stops_on_its_own(route):
     data = random_batch((12, 1, 23, 3, 17))
     model = models(data, "graph", iterations=10)[0].eval()
     together = model(data)
@@ -159,8 +178,8 @@ def test_each_graph_stops_on_its_own():
     for name in ("logits", "embedding"):
         parts = [getattr(a, name) for a in alone]
         torch.testing.assert_close(getattr(together, name), torch.cat(parts))
-    blocks = torch.block_diag(*(a.graph.to_dense() for a in alone))
-    torch.testing.assert_close(together.graph.to_dense(), blocks)
+    whole = torch.block_diag(*(a.graph.to_dense() for a in alone))
+    torch.testing.assert_close(together.graph.to_dense(), whole)
 
 
 @pytest.mark.parametrize("form", ["plain", "factored", "top-k", "no iteration"])

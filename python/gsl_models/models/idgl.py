@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 import gsl_kernels as gk
 
-from ..features import dropout
+from ..features import dropout, is_sparse
 from ..nn import Layout, State
+from ..nn.blocks import Blocks, worth_keeping
 from ..nn.factored import Factored
 from ..nn.links import TINY, AnchorLinks, Links, Matrix, Penalty, evaluate, least_distance
 from ..nn.pool import best_nodes
@@ -73,6 +74,7 @@ class _Trace:
     def link(self, graph: Matrix) -> Links:
         if self.anchors is None:
             return Links(graph, graph, graph)
+        assert not isinstance(graph, Blocks)
         return AnchorLinks(graph, graph, graph, self.anchors[0])
 
     def given(self, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -153,17 +155,21 @@ class IDGL(KNNGCN):
     def _pass_zero(self, trace: _Trace, x: Tensor, points: Tensor, measure: bool) -> Tensor:
         """Returns `Gᵗ X′W₁` less the one term that changes from iteration to iteration."""
         s, mapped = self.settings, trace.mapped
-        graph, p = self._similar(0, x, points, trace), s.feature_dropout if self.training else 0
-        if trace.anchors is not None or not p:
-            links = trace.link(graph.dropout(p))
+        p = s.feature_dropout if self.training else 0
+        running = torch.ones(trace.layout.num_graphs, dtype=torch.bool, device=mapped.device)
+        if not p and self._keeps_scores(x, trace):
+            weight = self.metrics[0].weight
+            links = trace.link(Blocks.of(x, weight, s.epsilon, trace.layout, running))
+        elif trace.anchors is not None or not p:
+            links = trace.link(self._similar(0, x, points, trace).dropout(p))
         else:
+            graph = self._similar(0, x, points, trace)
             seed = int(torch.randint(2**62, ()))  # one mask for both terms of G⁰
             trace.dropped = trace.initial.dropout(p, seed)
             links = Links(graph, graph.dropout(p, seed), graph.dropout(p))
         others = {"norm": links.seen.lazy.squared_norm()} if measure else {}
         given, dropped = trace.given(mapped)
         start = links.begin(mapped, others).lerp(dropped, s.skip)
-        running = torch.ones(trace.layout.num_graphs, dtype=torch.bool, device=start.device)
         trace.add(links, dropout(start.relu(), s.dropout, self.training), running)
         return start.lerp(s.skip * given, s.update)
 
@@ -171,7 +177,7 @@ class IDGL(KNNGCN):
         """Returns each graph's change, a lower bound on it that exceeds `tolerance`, or NaN."""
         s, graph, others = self.settings, self._refined(trace, running), {}
         before = trace.links[-1]
-        previous: Any = before.seen  # factored only if `graph` is
+        previous: Any = before.seen  # of a kind that `graph` takes
         bound = measure and trace.bounding and not isinstance(previous, Factored)
         if measure and not bound:
             others["distance"] = graph.lazy.squared_distance(previous)
@@ -218,9 +224,23 @@ class IDGL(KNNGCN):
         top = gk.topk(query, key, s.top_k, score, batch=batch, key_batch=key_batch)
         return replace(top, values=top.values.relu()).graph()
 
+    def _factors(self, trace: _Trace) -> bool:
+        s = self.settings
+        return s.epsilon == 0 and s.top_k is None and trace.layout.num_graphs == 1
+
+    def _keeps_scores(self, x: Tensor, trace: _Trace) -> bool:
+        s = self.settings
+        if s.top_k is not None or trace.anchors or self._factors(trace) or is_sparse(x):
+            return False
+        # In half precision, torch's products would not be exact as the kernels' are.
+        exact = x.element_size() >= 4 and not torch.is_autocast_enabled(x.device.type)
+        return exact and worth_keeping(trace.layout, s.heads * s.hidden)
+
     def _refined(self, trace: _Trace, running: Tensor) -> Matrix:
         s, z, anchors = self.settings, trace.zs[-1], trace.anchors
-        if s.epsilon == 0 and s.top_k is None and trace.layout.num_graphs == 1:
+        if isinstance(trace.links[0].graph, Blocks):
+            return Blocks.of(z, self.metrics[1].weight, s.epsilon, trace.layout, running)
+        if self._factors(trace):
             # The mask at scores of exactly 0 changes no gradient either: all that it would stop
             # goes to entries of z that are 0, where ReLU or dropout stops it.
             unit = self.metrics[1].lower(z, z).query

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import gsl_kernels as gk
 
 from ..features import is_sparse
+from .blocks import Blocks, squared_distances
 from .factored import Factored
 from .rows import Moments, moments
 from .segments import graph_sums, positions
@@ -29,7 +30,7 @@ BLOCK = 2**22
 GROUPS = 16
 """The most passes in one call of `gk.evaluate`, which takes a limited number of tensors."""
 
-Matrix = gk.Graph | Factored
+Matrix = gk.Graph | Factored | Blocks
 Requests = dict[str, Any]
 Results = dict[str, Tensor]
 
@@ -81,18 +82,25 @@ class Penalty:
     def _moments(self) -> Moments:
         return moments(self.x)
 
+    @cached_property
+    def _block_distances(self) -> list[Tensor]:
+        return squared_distances(self.x, self.layout)
+
     def requests(self, graph: Matrix) -> Requests:
         """All that `total` needs but the degrees."""
         wanted: Requests = {}
         if self.smoothness:
-            wanted["smoothness"] = (
-                graph.smoothness(self._moments)
-                if isinstance(graph, Factored)
-                else graph.lazy.smoothness(self.x)
-            )
+            wanted["smoothness"] = self._smoothness(graph)
         if self.frobenius:
             wanted["frobenius"] = graph.lazy.squared_norm()
         return wanted
+
+    def _smoothness(self, graph: Matrix) -> Any:
+        if isinstance(graph, Factored):
+            return graph.smoothness(self._moments)
+        if isinstance(graph, Blocks):
+            return graph.smoothness(self._block_distances)
+        return graph.lazy.smoothness(self.x)
 
     def of_columns(self, weights: Tensor) -> Results:
         """The results of `requests` for a graph given densely, as `_picker` lays it out."""
@@ -163,7 +171,7 @@ class Links:
 
     def to_graph(self) -> gk.Graph:
         """The normalised graph."""
-        graph = self.used.to_graph() if isinstance(self.used, Factored) else self.used
+        graph = self.used if isinstance(self.used, gk.Graph) else self.used.to_graph()
         return graph.scale(_inverse(self.found["degree"])[:, 0])
 
 
@@ -174,6 +182,7 @@ class AnchorLinks(Links):
     Its `Penalty` is over the anchors.
     """
 
+    graph: gk.Graph | Factored
     anchors: Tensor
 
     def begin(self, values: Tensor, others: Requests) -> Tensor:
