@@ -12,7 +12,7 @@ import gsl_kernels as gk
 from ..nn import GCNLayer, Layout, State, readout
 from ..nn.conv import gcn_norm
 from ..nn.pool import best_nodes
-from ..nn.sparsify import full_sparsemax, whole_rows
+from ..nn.sparsify import rescored_sparsemax, whole_rows
 from ..settings import bounded
 from .base import Model, Output, Shape
 from .registry import ModelSpec, register
@@ -63,7 +63,7 @@ class HGPSLPool(nn.Module):
             return edges, nn.functional.leaky_relu(u[edges[1]] + v[edges[0]], score.slope) + bonus
 
         if self.settings.sparsifier == "sparsemax":
-            return full_sparsemax(select, layout, None, rescore)
+            return rescored_sparsemax(select, layout, rescore)
         if self.settings.sparsifier == "topk":
             best = gk.Graph.from_edge_index(*rescore(select(k, None)), n).topk(k)
             edges, scores = best.to_edge_index()

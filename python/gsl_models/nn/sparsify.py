@@ -64,19 +64,29 @@ def _sparsemax_support(scores: Tensor, row: Tensor, size: int) -> Tensor:
         support = smaller
 
 
-def _selected(top: gk.TopK) -> tuple[Tensor, Tensor]:
-    return top.graph().to_edge_index()
-
-
-def full_sparsemax(
-    select: Select, layout: Layout, rows: Tensor | None, rescore: Rescore = _selected
-) -> gk.Graph:
+def full_sparsemax(select: Select, layout: Layout, rows: Tensor | None) -> gk.Graph:
     """The exact sparsemax of each whole row.
 
     A row is settled once its worst selected score has no weight, since no key left out can then
     have any. The others are selected again with four times the k.
     """
-    rows, n, k, parts = _queries(layout, rows), layout.num_nodes, 16, []
+    rows, k, parts = _queries(layout, rows), 16, []
+    while True:
+        top = select(k, rows)
+        values = top.values.detach()
+        unsettled = (values - values[:, -1:]).sum(1) < 1
+        unsettled &= layout.sizes[layout.graph_ids[rows]] > k
+        at = (~unsettled).nonzero().squeeze(1)
+        values, indices, settled = (x.index_select(0, at) for x in (*top, rows))
+        parts.append(replace(top, values=values, indices=indices, rows=settled).sparsemax())
+        rows, k = rows[unsettled], 4 * k
+        if not len(rows):
+            return reduce(add, parts)
+
+
+def rescored_sparsemax(select: Select, layout: Layout, rescore: Rescore) -> gk.Graph:
+    """`full_sparsemax` where other edges compete with the selected ones, so none is sorted."""
+    rows, n, k, parts = _queries(layout, None), layout.num_nodes, 16, []
     while True:
         top = select(k, rows)
         edges, scores = rescore(top)
