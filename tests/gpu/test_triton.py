@@ -124,3 +124,10 @@ for name in ("triton", "cuda"):
 """
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+
+
+@pytest.mark.parametrize("d", [5, 19, 100])
+def test_a_key_scores_the_same_at_every_place_in_a_tile(d):
+    query, key = torch.randn(30, d), torch.randn(1, d).repeat(100, 1)
+    with running("triton"):
+        assert (ops.topk(query, key, 2).indices == torch.arange(2)).all()

@@ -6,6 +6,10 @@ A kernel takes `DEPTH` features in a step. `EVEN` says that they divide `d`, whi
 import triton
 import triton.language as tl
 
+from .launch import INTERPRETED
+
+_INTERPRETED = tl.constexpr(INTERPRETED)
+
 
 @triton.jit
 def load_features(
@@ -66,7 +70,11 @@ def add_pair_tile(
         for start in range(0, d, DEPTH):
             a = load_features(queries, start, d, DEPTH, tl.float32, EVEN)
             b = load_features(keys, start, d, DEPTH, tl.float32, EVEN)
-            total = tl.dot(a, tl.trans(b), total, input_precision="ieee")  # the default is TF32
+            if _INTERPRETED:  # NumPy's order of summation depends on the place: round it away
+                wide = tl.dot(a.to(tl.float64), tl.trans(b).to(tl.float64), out_dtype=tl.float64)
+                total = (total + wide).to(tl.float32)
+            else:
+                total = tl.dot(a, tl.trans(b), total, input_precision="ieee")  # not TF32
     else:
         total = add_pairs(total, queries[:, None], keys[None, :], weight, d, PAIR, DEPTH, EVEN)
     return total

@@ -48,8 +48,6 @@ class Tuning(NamedTuple):
     """Sparse keys that fit this when dense are spread out in full, which saves a search."""
     sweep_lanes: int = 1
     """Terms that the tile loop adds side by side. More would let layouts decide a score's bits."""
-    sweep_dot: int = 16
-    """Its features in a step of a float32 inner product. From 16, a step is a matrix product."""
 
     stream_dot: Tile = Tile(32, 64, 16, 4, 2)
     stream: Tile = Tile(16, 128, 4, 4)
@@ -90,8 +88,7 @@ INTERPRETER = Tuning(
     scatter=Tile(2048, 1, 64, 4),
     csr=Tile(1024, 16, 1, 4),
     sweep=Tile(64, 64, 16, 4),
-    sweep_lanes=32,
-    sweep_dot=8,  # NumPy's matrix product of a transpose has other bits
+    sweep_lanes=8,  # below the 16 at which a step becomes a matrix product
 )
 """The interpreter's time goes by operations, not elements."""
 

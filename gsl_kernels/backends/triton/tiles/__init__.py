@@ -28,8 +28,7 @@ class _Operands:
     """What each step's function takes, after the window, its args and its result."""
 
     def __init__(self, job: Sweep, tuned: tuning.Tuning) -> None:
-        self.job, self.tile = job, tuned.sweep
-        self.lanes, self.dot_depth = tuned.sweep_lanes, tuned.sweep_dot
+        self.job, self.tile, self.lanes = job, tuned.sweep, tuned.sweep_lanes
         self.panels: dict[tuple[int, ...], Panel] = {}
 
     def __call__(self, step: Step) -> list[Any]:
@@ -57,7 +56,7 @@ class _Operands:
         d = data[0].shape[1]
         # With one feature, the compiler would fold the next step's addition into a matrix product.
         matrix = op == "dot" and self.job.dtype == torch.float32 and d > 4
-        depth = self.dot_depth if matrix else self.lanes
+        depth = 16 if matrix else self.lanes
         weight = data[2] if op == "l1" else Fixed(None)
         return [*data[:2], weight, d, Fixed(op), Fixed(depth), Fixed(d % depth == 0)]
 
