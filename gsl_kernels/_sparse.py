@@ -123,7 +123,7 @@ def as_sparse(name: str, x: Tensor) -> Sparse:
     if bool((entries[1:] <= entries[:-1]).any()):
         entries, slot = entries.unique(return_inverse=True)
         col, values = entries % width, values.new_zeros(len(entries)).index_add(0, slot, values)
-    return Sparse(values, torch.searchsorted(entries, starts), col.contiguous(), width)
+    return Sparse(values, torch.searchsorted(entries, starts), col.clone(), width)
 
 
 def _like_products(*args: Any) -> Tensor:

@@ -75,7 +75,7 @@ class ImplicitGraph(Graph):
         factor = f.ONE
         for side, x, size in (("row", rows, self.shape[0]), ("col", cols, self.shape[1])):
             if isinstance(x, Tensor):
-                vector = cast(x, self.dtype) if x.dim() else x.to(self.grid.like).expand(size)
+                vector = x.to(self.grid.like, copy=True).expand(size)
                 factor = f.mul(factor, f.leaf(side, vector))
             elif x is not None:
                 factor = f.mul(factor, f.number(x))

@@ -27,17 +27,23 @@ class Scores(NamedTuple):
 
 
 def score_formula(lowered: Lowered) -> Scores:
-    """The key side may have fewer heads, as in `backends.base`."""
+    """The key side may have fewer heads, as in `backends.base`.
+
+    The formula holds copies: a graph must not change when an optimiser steps its inputs in place.
+    """
     query: Any = lowered.query
     key: Any = lowered.key
     if lowered.pair == "sparse_dot":
         work = 2 * len(key.col) // max(key.shape[0], 1)
-        return Scores(f.sparse_dot(query, key), None, work, _like(query.values))
+        own = query._replace(values=query.values.clone())
+        key = own if key is query else key._replace(values=key.values.clone())
+        return Scores(f.sparse_dot(own, key), None, work, _like(query.values))
     dtype, blocks, same = accumulator(query.dtype), heads(query), key is query
-    query = cast(query, dtype).flatten(0, -2)
-    key = query if same else for_each_head(cast(key, dtype), blocks)
+    query = _copy(query, dtype).flatten(0, -2)
+    key = query if same else for_each_head(_copy(key, dtype), blocks)
+    weight = None if lowered.weight is None else lowered.weight.clone()
     rank, u, v = (
-        f.pair(lowered.pair, query, key, lowered.weight),
+        f.pair(lowered.pair, query, key, weight),
         lowered.query_bias,
         lowered.key_bias,
     )
@@ -45,6 +51,10 @@ def score_formula(lowered: Lowered) -> Scores:
         rank = f.add(rank, f.leaf("col", for_each_head(v[..., None], blocks)[:, 0]))
     u_node = None if u is None else f.leaf("row", u.flatten())
     return Scores(rank, u_node, query.shape[1], _like(query))
+
+
+def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def _like(x: Tensor) -> Tensor:
@@ -105,7 +115,7 @@ def ranking(job: Selection, backend: str) -> Ranking:
     rank, u, work, like = score_formula(Lowered(*job[:6]))
     keep, grid = eligible(job.query, like, job.key.shape[-2], job.spans, job.exclude_self, backend)
     scale = f.ONE if job.scale == 1 else f.number(job.scale)
-    scale = scale if job.row_scale is None else f.leaf("row", job.row_scale.flatten())
+    scale = scale if job.row_scale is None else f.leaf("row", job.row_scale.clone().flatten())
     if job.mask is not None and job.mask.is_floating_point():
         mask = _mask_formula(job, job.mask, like)
         keep, rank = f.mul(keep, f.above(mask, f.number(-inf))), f.add(f.mul(scale, rank), mask)

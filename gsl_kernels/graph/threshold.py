@@ -76,4 +76,6 @@ def _level(eps: float | Tensor, query: Tensor, grid: Grid) -> Node:
     checks.check_tensor("eps", eps, checks.FLOATS, query.device if eps.dim() else None)
     eps = eps[:, None] if eps.dim() == 1 else eps
     checks.check_broadcast("eps", eps, (*query.shape[:-1], 1))
-    return f.leaf("row", eps.detach().to(grid.like).expand(*query.shape[:-1], 1).flatten())
+    return f.leaf(
+        "row", eps.detach().to(grid.like, copy=True).expand(*query.shape[:-1], 1).flatten()
+    )

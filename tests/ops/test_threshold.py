@@ -227,6 +227,40 @@ def test_results_do_not_depend_on_threads(cpu_ops):
     assert_close(out.double(), dense @ x.double(), rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.parametrize(("n", "dtype"), [(1203, torch.float64), (2330, torch.float32)])
+def test_symmetric_scores_are_shared_between_blocks(cpu_ops, n, dtype):
+    """With one thread they are; with many, each strip scores for itself and gets the same bits."""
+    z, x = (torch.randint(-2, 3, (n, d)).to(dtype).requires_grad_() for d in (43, 3))
+    y = torch.randn(n, 2, dtype=dtype)
+
+    def results(key, threads):
+        before = torch.get_num_threads()
+        torch.set_num_threads(threads)
+        try:
+            graph = build(cpu_ops, z, key, 9.0, "dot").dropout(0.5, 0)
+            exact, rounded, degree = gk.evaluate(
+                graph.lazy @ x, graph.lazy @ y, graph.lazy.degree()
+            )
+            return exact, degree, *torch.autograd.grad(exact, (z, x), x.detach()), rounded
+        finally:
+            torch.set_num_threads(before)
+
+    shared = results(z, 1)
+    assert_close(shared, results(z, 4), rtol=0, atol=0)
+    assert_close(shared[:-1], results(z + 0, 1)[:-1], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["dot", "WeightedL1"])
+def test_a_graph_keeps_its_values_when_its_inputs_change(name):
+    z, eps, factor, score = torch.randn(9, 3), torch.zeros(9), torch.rand(9), make_score(name, 3)
+    graph = gk.threshold_graph(z, z, eps - 1, score) + gk.threshold_graph(z, z, eps, "dot")
+    graph = graph.scale(factor)
+    before = graph.to_dense()
+    for x in (z, eps, factor, *([] if name == "dot" else score.parameters())):
+        x.detach().add_(1)
+    assert torch.equal(graph.to_dense(), before)
+
+
 def test_edges_are_stored_when_few_and_within_the_budget(monkeypatch):
     z = torch.randn(1024, 32)
     assert isinstance(gk.threshold_graph(z, z, 0.6), StoredGraph)

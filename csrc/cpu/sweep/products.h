@@ -1,4 +1,4 @@
-// Sums along a tile's rows. Each is added up in its own lane, by tiles from left to right, so
+// Sums along a tile's rows. Each is added up in its own lane, by tiles in a fixed order, so
 // that it does not depend on the number of threads.
 #pragma once
 
@@ -70,17 +70,20 @@ __attribute__((noinline)) void add_product(const Product<T> p) {
   }
 }
 
-// The inverse of `pack_panel`, for a group's first `count` rows, which start at `rows`.
+// Adds a panel to a group's first `count` rows, which start at `rows`.
 template <class T>
-__attribute__((noinline)) void unpack_panel(const Vec<T>* panel, int64_t dim, T* rows, int count) {
+__attribute__((noinline)) void add_panel(const Vec<T>* panel, int64_t dim, T* rows, int count) {
   constexpr int W = kLanes<T>;
-  for (int64_t t = 0; t < dim; t += W) {
-    const int width = std::min<int64_t>(W, dim - t);
+  along_row<T>(dim, [&](int64_t t, auto get, auto put) {
     Vec<T> square[W];
-    for (int i = 0; i < W; ++i) square[i] = panel[t + std::min(i, width - 1)];
+    GSL_UNROLL
+    for (int i = 0; i < W; ++i) square[i] = panel[std::min(t + i, dim - 1)];
     transpose(square);
-    for (int i = 0; i < count; ++i) store_first(rows + i * dim + t, square[i], width);
-  }
+    GSL_UNROLL
+    for (int i = 0; i < W; ++i) {
+      if (i < count) put(rows + i * dim, get(rows + i * dim) + square[i]);
+    }
+  });
 }
 
 }  // namespace gsl::cpu::GSL_ISA::sweeps

@@ -11,11 +11,18 @@ namespace gsl::cpu::GSL_ISA::sweeps {
 constexpr int G = kTileGroups;
 constexpr int kKeys = 48;  // columns in a tile: few, so that a program's tiles stay in L1
 
+constexpr int kSide = 192;  // of a square block: whole tiles, and whole strips
+
+// A block above the diagonal writes its symmetric scores, transposed, for the one below to read.
+enum class Mirror { kNone, kWrite, kRead };
+
 // The rows and columns in hand. Spare lanes repeat the last row, and write nothing.
 struct Window {
   int64_t row, col;
   int rows, cols;
-  int64_t first = 0, last = 0;  // the columns that the strip visits
+  int64_t first, last;  // the columns that the strip visits
+  Mirror mirror;
+  int64_t side;  // of the blocks that mirror each other
 
   int64_t row_of(int lane) const { return row + std::min(lane, rows - 1); }
 };
