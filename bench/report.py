@@ -1,4 +1,4 @@
-"""Turns the results of `pytest bench/` into the tables and the plot of docs/performance.md.
+"""Turns the results of `pytest bench/` into the tables of docs/performance.md and docs/graphs.md.
 
 python bench/report.py results.json
 """
@@ -122,22 +122,28 @@ def plot(cases: dict[str, Case], path: Path) -> None:
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def main(path: str) -> None:
-    results = json.loads(Path(path).read_text("utf-8"))
-    tables, info = read(results), results["machine_info"]
-    parts = {"machine": machine(info), "summary": summary(tables)}
-    for name, cases in tables.items():
-        wide = name in ("attention", "scaling")
-        parts[name] = beside_all(cases) if wide else beside_fastest(cases, info["gsl"]["peak"])
-    page = DOCS / "performance.md"
+def fill(page: Path, parts: dict[str, str]) -> None:
     text = re.sub(
         r"<!-- begin (.+?) -->.*?<!-- end -->",
         lambda found: f"<!-- begin {found[1]} -->\n{parts[found[1]]}\n<!-- end -->",
         page.read_text("utf-8"),
         flags=re.DOTALL,
     )
-    plot(tables["attention"], DOCS / "attention.svg")
     page.write_text(text, "utf-8")
+
+
+def main(path: str) -> None:
+    results = json.loads(Path(path).read_text("utf-8"))
+    tables, info = read(results), results["machine_info"]
+    parts = {"machine": machine(info)}
+    for name, cases in tables.items():
+        wide = name in ("attention", "scaling", "threshold", "ties")
+        parts[name] = beside_all(cases) if wide else beside_fastest(cases, info["gsl"]["peak"])
+    if "threshold" in tables:
+        fill(DOCS / "graphs.md", parts)
+    if "attention" in tables:
+        fill(DOCS / "performance.md", parts | {"summary": summary(tables)})
+        plot(tables["attention"], DOCS / "attention.svg")
 
 
 if __name__ == "__main__":
