@@ -62,6 +62,20 @@ def test_screen_and_triangle(cpu_ops, kind, pair):
     check_route(x, x, 5, pair, exclude_self=True)
 
 
+@PAIRS
+@pytest.mark.parametrize("kind", [*DATA, "ties in float32", "beyond float32"])
+def test_float64_screen(cpu_ops, kind, pair):
+    own = {
+        "ties in float32": lambda x: x[torch.randint(200, (len(x),))] + 1e-9 * x,
+        "beyond float32": lambda x: x * 1e60,
+    }
+    x = (DATA | own)[kind](torch.randn(900, 33, dtype=torch.float64))
+    check_route(x[300:500], x, 3, pair, scale=0.5)
+    if kind == "normal":
+        check_route(x, x, 5, pair, exclude_self=True, attn_mask=torch.ones(900, 900).tril().bool())
+        check_route(x.expand(2, -1, -1), x, 1, pair, ptr=torch.tensor([0, 2, 900]))
+
+
 def leaning(x):
     """Entries that int8 rounds all one way, by nearly half a step: the worst case of its bound."""
     x = torch.cat([torch.full_like(x[:, :1], 90), (x[:, 1:] * 21).round().clamp(-89, 89)], 1)

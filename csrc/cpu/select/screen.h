@@ -26,6 +26,27 @@ inline bool can_screen(const SelectJob& job, double keys) {
          !job.float_mask() && job.dim >= 16 && job.dim <= 16384 && job.reuses_keys(keys);
 }
 
+template <class T>
+const T* key_row(const SelectJob& job, const Group<T>& group, Int<T> index) {
+  const int64_t row = job.key_head(group.head) * job.keys + std::max<Int<T>>(index, 0);
+  return static_cast<const T*>(job.key) + row * job.dim;
+}
+
+// Each lane's query against its own key, summed in the order of the exact tile.
+template <class T>
+Vec<T> exact_scores(const SelectJob& job, const Group<T>& group, const Vec<T>* panel,
+                    IntVec<T> index) {
+  const T* rows[kLanes<T>];
+  for (int lane = 0; lane < kLanes<T>; ++lane) rows[lane] = key_row(job, group, index[lane]);
+  const auto sum_with = [&](auto step) {
+    Vec<T> sum{};
+    for_columns(rows, job.dim, [&](int64_t t, Vec<T> key) { sum = step(sum, panel[t], key, t); });
+    return sum;
+  };
+  return job.pair == Pair::kL2 ? sum_with(PairStep<T, Pair::kL2>{})
+                               : sum_with(PairStep<T, Pair::kDot>{});
+}
+
 template <class Format>
 class Screen final : public Scorer<float> {
   static constexpr int W = kLanes<float>;
@@ -95,7 +116,7 @@ class Screen final : public Scorer<float> {
     const Slot<float> last = slots[keep - 1];
     Vec<float> worst = splat(kInfinity<float>);  // of the first k: at most the exact k-th
     for (int64_t r = 0; r < job.k; ++r) {
-      slots[r].score = exact(group, panel, slots[r].index);
+      slots[r].score = exact_scores(job, group, panel, slots[r].index);
       worst = smaller(worst, slots[r].score);
     }
     Vec<int32_t> depth = splat<int32_t>(job.k);
@@ -112,7 +133,7 @@ class Screen final : public Scorer<float> {
     const int32_t scored = max_lanes(left);
     for (int32_t r = job.k; r < scored; ++r) {
       slots[r].index = left > r ? slots[r].index : splat(-1);
-      slots[r].score = exact(group, panel, slots[r].index);
+      slots[r].score = exact_scores(job, group, panel, slots[r].index);
     }
     best.restart();
     best.merge(scored, [&](int64_t r) { return slots[r]; });
@@ -221,11 +242,6 @@ class Screen final : public Scorer<float> {
     return group.gather(job, queries_->bias.data(), 0) + centre + slack(group);
   }
 
-  const float* key_row(const Group<float>& group, int32_t index) const {
-    const int64_t row = job.key_head(group.head) * job.keys + std::max(index, 0);
-    return static_cast<const float*>(job.key) + row * job.dim;
-  }
-
   // Drops those of a lane's slots `[k, depth)` that score below `floor`, and returns the new depth.
   // Summing along the rows is several times cheaper than in the exact order.
   template <Pair P>
@@ -239,7 +255,7 @@ class Screen final : public Scorer<float> {
       Vec<float> sum[N] = {};
       GSL_UNROLL
       for (int i = 0; i < N; ++i) {
-        key[i] = key_row(group, slots[std::min(first + i, depth - 1)].index[lane]);
+        key[i] = key_row(job, group, slots[std::min(first + i, depth - 1)].index[lane]);
       }
       along_row<float>(job.dim, [&](int64_t, auto get, auto) __attribute__((always_inline)) {
         GSL_UNROLL
@@ -255,20 +271,6 @@ class Screen final : public Scorer<float> {
       }
     }
     return left;
-  }
-
-  // Each lane's query against its own key, summed in the order of the exact tile.
-  Vec<float> exact(const Group<float>& group, const Vec<float>* panel, Vec<int32_t> index) const {
-    const float* rows[W];
-    for (int lane = 0; lane < W; ++lane) rows[lane] = key_row(group, index[lane]);
-    const auto sum_with = [&](auto step) {
-      Vec<float> sum{};
-      for_columns(rows, job.dim,
-                  [&](int64_t t, Vec<float> key) { sum = step(sum, panel[t], key, t); });
-      return sum;
-    };
-    return job.pair == Pair::kL2 ? sum_with(PairStep<float, Pair::kL2>{})
-                                 : sum_with(PairStep<float, Pair::kDot>{});
   }
 
   const int64_t words_;

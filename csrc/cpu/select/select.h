@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/select/linear.h"
+#include "cpu/select/narrowed.h"
 #include "cpu/select/screen.h"
 #include "cpu/select/sparse.h"
 #include "cpu/select/sweep.h"
@@ -38,6 +39,8 @@ class Selector {
       if (can_screen(job_, mean_keys_) && (screen_in_int8(all) || screen_in_int16(all))) {
         return sweep_unsettled();
       }
+    } else if (can_screen(job_, mean_keys_) && screen_in_float32(all)) {
+      return sweep_unsettled();
     }
     sweep_all(exact_, all);
   }
@@ -56,6 +59,20 @@ class Selector {
     sweep(screen, {{job_.heads / 2, 0, kProbed, rows}});
     for (auto& own : unsettled_) failed += std::exchange(own, {}).size();
     return failed;
+  }
+
+  bool screen_in_float32(const std::vector<Queries>& all) {
+    if (mean_keys_ < 24 * (job_.k + 2) + 16000 / job_.dim) return false;
+    const Narrowed screen(job_, runtime_);
+    if (!screen.usable()) return false;
+    Selector<float>(screen.inner, runtime_).run();
+    const std::vector<Queries> tasks = tasks_for(screen, all);
+    std::vector<Sweep<T>> sweeps(threads_);
+    parallel_for(runtime_, threads_, tasks.size(), [&](int64_t task, int thread) {
+      sweeps[thread].load(screen, tasks[task]);
+      sweeps[thread].finish(&unsettled_[thread]);
+    });
+    return true;
   }
 
   bool screen_in_int16(const std::vector<Queries>& all) {
