@@ -228,8 +228,8 @@ def test_results_do_not_depend_on_threads(cpu_ops):
 
 
 @pytest.mark.parametrize(("n", "dtype"), [(1203, torch.float64), (2330, torch.float32)])
-def test_symmetric_scores_are_shared_between_blocks(cpu_ops, n, dtype):
-    """With one thread they are; with many, each strip scores for itself and gets the same bits."""
+def test_symmetric_blocks_do_not_depend_on_threads(cpu_ops, n, dtype):
+    """One thread mirrors blocks of scores; with many, each strip scores for itself."""
     z, x = (torch.randint(-2, 3, (n, d)).to(dtype).requires_grad_() for d in (43, 3))
     y = torch.randn(n, 2, dtype=dtype)
 
