@@ -25,7 +25,7 @@ SHARED_PRESETS: dict[str, dict[str, Any]] = {
     "cora": {"dropout": 0.8, "epochs": 300},
     "proteins": {"lr": 3e-3, "patience": 20},
 }
-"""Given to DGSLN and its baselines alike. Those of data sets were chosen on validation."""
+"""Given to DGSLN and its baselines alike. Cora's were chosen on validation, PROTEINS' for speed."""
 
 
 @dataclass(frozen=True)
