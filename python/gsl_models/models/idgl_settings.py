@@ -58,8 +58,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     "wine": {**_WINE, "warmup": 50},
     "cancer": _row(0.25, 0.1, 0.4, 0.2, 0.1, 0.9, 1, 1e-3, 0.5, k=40, warmup=25),
     "digits": _row(0.4, 0.1, 0.4, 0.1, 0, 0.65, 8, 1e-4, 0.3, k=24, warmup=120),
-    "20news": _row(0.1, 0.4, 0.5, 0.01, 0.3, 0.3, 12, 8e-3, 0.01, k=950, **TRAINING["20news"]),
-    "mrd": _row(0.5, 0.9, 0.2, 0, 0.1, 0.4, 5, 4e-2, 0.01, k=350, **TRAINING["mrd"]),
+    # α is published as 0.5 and 0.2, for code that drops its gradient after pass 0. With that
+    # gradient, so large a weight drives the embedding to zero.
+    "20news": _row(0.1, 0.4, 0.002, 0.01, 0.3, 0.3, 12, 8e-3, 0.01, k=950, **TRAINING["20news"]),
+    "mrd": _row(0.5, 0.9, 0.002, 0, 0.1, 0.4, 5, 4e-2, 0.01, k=350, **TRAINING["mrd"]),
     "no-regularizer": {"smoothness": 0, "barrier": 0, "frobenius": 0},
     "no-iteration": {"iterations": 0},
     "fixed-iterations": {"stopping": "fixed"},
