@@ -152,6 +152,13 @@ def test_few_queries_share_out_the_keys(cpu_ops, k):
     check_same_as_reference(cpu_ops, query, key, k)
 
 
+def test_many_keys_are_shared_out_for_hundreds_of_queries(cpu_ops):
+    query, key = torch.randn(300, 48).round(), torch.randn(9000, 48).round()
+    want = (query.double() @ key.double().T).sort(descending=True, stable=True).indices[:, :2]
+    assert torch.equal(gk.topk(query, key, 2).indices, want)
+    assert torch.equal(gk.topk(query[:70], key, 2).indices, want[:70])
+
+
 @pytest.mark.parametrize("name", SCORES)
 def test_results_do_not_depend_on_threads(cpu_ops, name):
     score, inputs = make_score(name, 24), [torch.randn(1600, 24, requires_grad=True) for _ in "qv"]

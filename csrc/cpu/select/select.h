@@ -66,7 +66,7 @@ class Selector {
     const Narrowed screen(job_, runtime_);
     if (!screen.usable()) return false;
     Selector<float>(screen.inner, runtime_).run();
-    const std::vector<Queries> tasks = tasks_for(screen, all);
+    const std::vector<Queries> tasks = tasks_for(screen, all, threads_);
     std::vector<Sweep<T>> sweeps(threads_);
     parallel_for(runtime_, threads_, tasks.size(), [&](int64_t task, int thread) {
       sweeps[thread].load(screen, tasks[task]);
@@ -113,13 +113,14 @@ class Selector {
   }
 
   // Cuts the work into tasks: large enough to reuse each block of keys from cache, small enough
-  // for their panels to stay there, and for each thread to get several.
-  std::vector<Queries> tasks_for(const Scorer<T>& scorer, const std::vector<Queries>& work) const {
+  // for their panels to stay there, and for each of `threads` to get several.
+  static std::vector<Queries> tasks_for(const Scorer<T>& scorer, const std::vector<Queries>& work,
+                                        int threads) {
     int64_t total = 0;
     for (const Queries& queries : work) total += queries.size();
     constexpr int64_t tile = kTileGroups * W;
     const int64_t cached = (400 << 10) / (scorer.panel_size * sizeof(T) + 32 * scorer.keep);
-    const int64_t shared = threads_ == 1 ? total : total / (8 * threads_);
+    const int64_t shared = threads == 1 ? total : total / (8 * threads);
     const int64_t step = std::max(tile, std::min({cached, shared, int64_t{256}}) / tile * tile);
     std::vector<Queries> tasks;
     for (const Queries& queries : work) {
@@ -130,11 +131,16 @@ class Selector {
   }
 
   void sweep(const Scorer<T>& scorer, const std::vector<Queries>& work) {
-    const std::vector<Queries> tasks = tasks_for(scorer, work);
+    const std::vector<Queries> tasks = tasks_for(scorer, work, threads_);
     std::vector<Sweep<T>> sweeps(threads_);
-    if (threads_ > 1 && int64_t(tasks.size()) < 2 * threads_ &&
-        mean_keys_ >= 64.0 * threads_ * scorer.keep) {
-      for (const Queries& queries : tasks) {  // too few queries to share out: share the keys
+    // Threads share the keys when there are too few queries to share out, or so few that small
+    // tasks would each read many keys from memory for little work.
+    const double keys_per_entry = mean_keys_ / (threads_ * scorer.keep);
+    const bool idle = int64_t(tasks.size()) < 2 * threads_ && keys_per_entry >= 64;
+    const bool thin =
+        work.size() == 1 && work[0].size() < 256 * threads_ && keys_per_entry * job_.dim >= 30000;
+    if (threads_ > 1 && (idle || thin)) {
+      for (const Queries& queries : tasks_for(scorer, work, 1)) {
         parallel_for(runtime_, threads_, threads_, [&](int64_t part, int) {
           sweeps[part].load(scorer, queries);
           sweeps[part].run(part, threads_);
