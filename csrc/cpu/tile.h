@@ -69,7 +69,7 @@ struct Block {
 
 struct KeepSum {
   template <class V>
-  GSL_INLINE V operator()(V sum, int, int) const {
+  GSL_INLINE V operator()(V sum, int, int64_t) const {
     return sum;
   }
 };
@@ -87,10 +87,12 @@ GSL_INLINE void for_tile(Sum (&sum)[Keys][Groups], Use use) {
 // Finds the rows of the tile from key j, and returns those of a later tile: keys come from far
 // memory, so each tile fetches another's as it goes.
 template <class Word, int Keys>
-GSL_INLINE const Word* tile_keys(const Block<Word>& block, int j, const Word* (&key)[Keys]) {
+GSL_INLINE const Word* tile_keys(const Block<Word>& block, int64_t j, const Word* (&key)[Keys]) {
   static_assert(kBlock % Keys == 0);
+  const Word* last = block.key + (block.keys - 1) * block.dim;
+  key[0] = block.key + j * block.dim;
   GSL_UNROLL
-  for (int r = 0; r < Keys; ++r) key[r] = block.key + std::min(j + r, block.keys - 1) * block.dim;
+  for (int r = 1; r < Keys; ++r) key[r] = key[r - 1] == last ? last : key[r - 1] + block.dim;
   return key[0] + std::max<int64_t>(1024, Keys * block.dim);
 }
 
@@ -119,7 +121,7 @@ __attribute__((noinline)) void score_tiles(const Block<typename Step::Word> bloc
   int64_t begin = 0;
   do {
     const int64_t end = std::min(block.dim, begin + kDepth);
-    for (int j = 0; j < block.keys; j += Keys) {
+    for (int64_t j = 0; j < block.keys; j += Keys) {
       const Word* key[Keys];
       const Word* ahead = tile_keys(block, j, key);
       Vec<Word> sum[Keys][Groups];
@@ -129,7 +131,7 @@ __attribute__((noinline)) void score_tiles(const Block<typename Step::Word> bloc
       add_features(block, key, ahead, begin, end, sum, step);
       const auto write = [&](auto last_step) __attribute__((always_inline)) {
         for_tile(sum, [&](auto& own, int r, int g) __attribute__((always_inline)) {
-          block.out[g * kBlock + j + r] = last_step(own, g, std::min(j + r, block.keys - 1));
+          block.out[g * kBlock + j + r] = last_step(own, g, j + r);
         });
       };
       if (std::is_same_v<Finish, KeepSum> || end == block.dim) {
@@ -157,6 +159,7 @@ GSL_INLINE void for_tile_shapes(Block<Word> block, Use use) {
 }
 
 // `finish(sum, g, j)` turns each whole sum into what is stored, while it is still in a register.
+// The last tile is filled with repeats, so j may pass the last key, though never kBlock.
 template <class Step, class Finish = KeepSum>
 void score_block(const Block<typename Step::Word>& block, const Step& step, Finish finish = {}) {
   for_tile_shapes(block, [&](auto groups, const auto& part) {
@@ -165,7 +168,7 @@ void score_block(const Block<typename Step::Word>& block, const Step& step, Fini
     } else {
       const int first = (part.out - block.out) / kBlock;
       score_tiles<groups()>(part, step,
-                            [=](auto sum, int g, int j) { return finish(sum, first + g, j); });
+                            [=](auto sum, int g, int64_t j) { return finish(sum, first + g, j); });
     }
   });
 }

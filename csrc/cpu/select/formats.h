@@ -143,7 +143,7 @@ struct Int8 {
                                               const Vec<int32_t>* margins, const Finish finish) {
     constexpr int Keys = 6;
     const Vec<int32_t> ones = splat(0x10001);
-    for (int j = 0; j < block.keys; j += Keys) {
+    for (int64_t j = 0; j < block.keys; j += Keys) {
       const int32_t* key[Keys];
       const int32_t* ahead = tile_keys(block, j, key);
       for (int64_t begin = 0; begin < block.dim; begin += kChunk) {
@@ -159,8 +159,7 @@ struct Int8 {
         const auto widen = [&](auto before, auto last_step) __attribute__((always_inline)) {
           for_tile(sum, [&](auto& own, int r, int g) __attribute__((always_inline)) {
             Vec<int32_t>& out = block.out[g * kBlock + j + r];
-            out = last_step(add_int16_products(before(out, g), Vec<int32_t>(own), ones), g,
-                            std::min(j + r, block.keys - 1));
+            out = last_step(add_int16_products(before(out, g), Vec<int32_t>(own), ones), g, j + r);
           });
         };
         const auto first = [=](Vec<int32_t>, int g) { return margins[g]; };

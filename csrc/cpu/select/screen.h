@@ -166,7 +166,7 @@ class Screen final : public Scorer<float> {
       steps[g] = panels[(g + 1) * panel_size - 1];
     }
     const auto finish = [query_step = &steps[0], step = &keys_.step[key],
-                         margin = &keys_.margin[key], bias](Vec<int32_t> sum, int g, int j) {
+                         margin = &keys_.margin[key], bias](Vec<int32_t> sum, int g, int64_t j) {
       const Vec<float> product =
           Math::fma(__builtin_convertvector(sum, Vec<float>), splat(step[j]), splat(margin[j]));
       return Vec<int32_t>(Math::fma(product, query_step[g], splat(bias[j])));
@@ -192,7 +192,9 @@ class Screen final : public Scorer<float> {
                 Quantised& to) {
     const int64_t dim = job.dim, total = heads * rows, per_centre = total / job.key_heads;
     to.words.reserve(total * words_);
-    for (Buffer<float>* each : {&to.step, &to.length, &to.margin, &to.bias}) each->reserve(total);
+    for (Buffer<float>* each : {&to.step, &to.length, &to.margin, &to.bias}) {
+      std::fill_n(each->reserve(total + kBlock) + total, kBlock, 0.0f);  // for the last tile
+    }
     parallel_ranges(runtime, total, 40 + dim / 2.0, [&](int64_t begin, int64_t end) {
       float residual = 0;
       for (int64_t i = begin; i < end; ++i) {
