@@ -172,7 +172,7 @@ def memory_falls():
     ctypes.CDLL(None).mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD: a freed tensor leaves at once
 
     def peak(group, ranks):
-        x = torch.randn(3000 // ranks, 512, requires_grad=True)
+        x = torch.randn(9000 // ranks, 512, requires_grad=True)
         batch = (torch.arange(len(x)) + len(x) * dist.get_rank(group)) // 100
         step = partial(distributed.topk_attention, x, x, x, 8, batch=batch, group=group)
         return [peak_extra_mb(lambda: torch.autograd.grad(step().sum(), x)) for _ in range(2)][1]
@@ -181,7 +181,8 @@ def memory_falls():
     for ranks in (1, 2, 3):
         group = dist.new_group(list(range(ranks)))
         peaks += [peak(group, ranks)] if dist.get_rank() < ranks else []
-    assert None in peaks or all(b < 0.85 * a for a, b in pairwise(peaks)), peaks
+    # A lone rank needs no buffer for a visiting block, so the first fall is the smaller.
+    assert None in peaks or all(b < 0.95 * a for a, b in pairwise(peaks)), peaks
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reset its high-water mark")

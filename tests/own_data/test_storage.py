@@ -33,6 +33,20 @@ def test_a_version_1_file_opens_whole():
     torch.testing.assert_close(found, torch.tensor(expected), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("gcn", [0.5543, 0.5533, 0.5647, 0.5524]),
+        ("dgsln", [0.5142, 0.5451, 0.5391, 0.5979]),
+        ("dgsln-h", [0.915, 0.281, 0.9807, 0.2809]),
+        ("idgl", [0.5793, 0.584, 0.5843, 0.5934]),
+    ],
+)
+def test_version_1_files_of_the_papers_models_predict_as_they_did(name, expected):
+    result = gm.load(VERSION_1.with_name(f"version1-{name}.pt"))
+    torch.testing.assert_close(result.predict()[:4, 0], torch.tensor(expected), atol=1e-4, rtol=0)
+
+
 def test_a_file_holds_only_plain_values(fitted, tmp_path):
     fitted.save(tmp_path / "model.pt")
     content = torch.load(tmp_path / "model.pt", weights_only=True)
