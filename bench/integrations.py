@@ -101,7 +101,7 @@ def decode(model: nn.Module, tokens: Tensor, cache: Any) -> None:
 
 
 def pyg() -> Iterator[Case]:
-    """pyg-lib is not an ordinary pip install, so its place goes to a k-d tree, or to `cdist` for large d."""
+    """pyg-lib is hard to install, so a k-d tree takes its place, or `cdist` for large d."""
     from scipy.spatial import cKDTree
     from torch_geometric.nn import MLP, EdgeConv
 

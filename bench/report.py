@@ -39,8 +39,8 @@ def read(results: dict[str, Any]) -> dict[str, dict[str, Case]]:
     return tables
 
 
-def number(x: float | None) -> str:
-    return "" if x is None else f"{x:,.0f}" if x >= 100 else f"{x:.3g}" if x >= 0.01 else "0"
+def number(x: float) -> str:
+    return f"{x:,.0f}" if x >= 100 else f"{x:.3g}"
 
 
 def memory(timing: Timing) -> str:
