@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 _LIBRARY = torch.library.Library("gsl_kernels", "DEF")
-_CONSTANTS = frozenset((str, int, float, bool, list))
+_CONSTANTS = frozenset((str, int, float, bool))
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -58,7 +58,10 @@ def _is_plain_call(args: Sequence[Any]) -> bool:
         return False
     keys = torch._C._dispatch_tls_local_include_set().raw_repr()
     for arg in args:
-        if arg is not None and type(arg) not in _CONSTANTS:
+        if type(arg) is list:
+            if not _CONSTANTS.issuperset(map(type, arg)) and not _is_plain_call(arg):
+                return False
+        elif arg is not None and type(arg) not in _CONSTANTS:
             if not isinstance(arg, Tensor):
                 return False
             keys |= torch._C._dispatch_keys(arg).raw_repr()

@@ -69,3 +69,9 @@ def test_vmap_maps_tensors_inside_lists():
 
     x = torch.randn(6, 3, 4)
     assert_close(torch.vmap(smooth, 1)(x), torch.stack([smooth(own) for own in x.unbind(1)]))
+
+
+def test_tensors_inside_lists_reach_the_dispatcher():
+    negated = torch.tensor([[2j]]).conj().imag
+    graph = gk.threshold_graph(torch.ones(1, 1), torch.ones(1, 1), 0.0, store=False)
+    assert (graph @ negated).item() == -2
