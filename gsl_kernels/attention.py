@@ -6,13 +6,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from . import _checks as checks
-from . import _weights, backends
+from . import backends
 from ._lowering import Scope, align_heads, check_operands, plan
 from ._products import aggregate
-from ._select import select
 from .backends.base import Edges
 from .scores import Score, check_score
-from .ties import check_rule, select_with_ties
+from .ties import check_rule, select_weights
 
 
 def topk_attention(
@@ -65,11 +64,7 @@ def topk_attention(
 
     scope = Scope(attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self)
     job, rows, _ = plan(query, key, k, score, scale, scope, backend, normalize == "softmax")
-    if ties == "all":
-        weights, indices, tied = select_with_ties(job, normalize, backend)
-    else:
-        (values, indices, weights), tied = select(job, backend), None
-        weights = _weights.sparsemax(values) if normalize == "sparsemax" else weights
+    weights, indices, tied = select_weights(job, normalize, ties, backend)
     if dropout_p > 0:
         weights = nn.functional.dropout(weights, dropout_p)
     out = aggregate(weights, value, Edges(None, indices), indices.shape[:-1], backend)

@@ -45,10 +45,22 @@ class Tied(NamedTuple):
         return out.flatten(0, -2).index_copy(0, self.rows, sums / total[:, None]).view_as(out)
 
 
-def select_with_ties(
+def select_weights(
+    job: Selection, normalize: str, ties: str, backend: str
+) -> tuple[Tensor, Tensor, Tied | None]:
+    """The weights and indices of each row's first k keys, and the rows that keep more.
+
+    `job.softmax` says whether `normalize` is "softmax".
+    """
+    if ties == "all":
+        return _select_with_ties(job, normalize, backend)
+    values, indices, weights = select(job, backend)
+    return weights if job.softmax else _weights.sparsemax(values), indices, None
+
+
+def _select_with_ties(
     job: Selection, normalize: str, backend: str
 ) -> tuple[Tensor, Tensor, Tied | None]:
-    """The weights and indices of each row's first k keys, and the rows that keep more."""
     k = job.k
     values, indices, _ = select(job._replace(k=k + 1, softmax=False), backend)
     weights = getattr(_weights, normalize)(values[..., :k])
@@ -122,12 +134,8 @@ def topk_graph(
     if key is not query:
         query, key = align_heads({"query": query, "key": key})
     scope = Scope(attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self)
-    job, rows, _ = plan(query, key, k, score, scale, scope, backend)
-    if ties == "all":
-        weights, indices, tied = select_with_ties(job, normalize, backend)
-    else:
-        values, indices, weights = select(job._replace(softmax=normalize == "softmax"), backend)
-        weights, tied = weights if normalize == "softmax" else _weights.sparsemax(values), None
+    job, rows, _ = plan(query, key, k, score, scale, scope, backend, normalize == "softmax")
+    weights, indices, tied = select_weights(job, normalize, ties, backend)
     n, s = query.shape[-2], indices.shape[-2]
     top = TopK(weights, indices, rows, (n, key.shape[-2]), backend)
     keep = top.mask if normalize == "softmax" else top.mask & (weights != 0)
