@@ -70,6 +70,15 @@ def matmul(x: Tensor, weight: Tensor) -> Tensor:
     return gk.Graph.from_edge_index(entries, x.values(), (x.shape[0], x.shape[1])) @ weight
 
 
+def unit_norm(x: Tensor, p: int) -> Tensor:
+    """Each row of a dense or CSR matrix over its Lp norm. A zero row stays zero."""
+    if not is_sparse(x):
+        return nn.functional.normalize(x, p=p, dim=1)
+    values, row = x.values(), _row_of_entries(x)
+    norm = values.new_zeros(x.shape[0]).index_add(0, row, values.abs() ** p) ** (1 / p)
+    return with_values(x, values / norm.clamp_min(1e-12)[row])
+
+
 class Scaler(nn.Module):
     """Scales features as `fit` decided, and is saved with the model. It starts as the identity."""
 
@@ -100,13 +109,7 @@ class Scaler(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.mode == "standard":
             return (to_dense(x) - self.shift) * self.factor
-        if self.mode == "none":
-            return x
-        if not is_sparse(x):
-            return nn.functional.normalize(x, p=1, dim=1)
-        values, row = x.values(), _row_of_entries(x)
-        norm = values.new_zeros(x.shape[0]).index_add(0, row, values.abs())
-        return with_values(x, values / norm.clamp_min(1e-12)[row])
+        return x if self.mode == "none" else unit_norm(x, 1)
 
     def extra_repr(self) -> str:
         return self.mode

@@ -18,6 +18,11 @@ def bounded(default: Any, low: float = 0, high: float = inf) -> Any:
     return field(default=default, metadata={"range": (low, high)})
 
 
+def added(default: Any, low: float = -inf, high: float = inf) -> Any:
+    """A field that is newer than format version 1. Its default must behave as its absence did."""
+    return field(default=default, metadata={"range": (low, high), "added": True})
+
+
 def unknown(kind: str, name: object, known: Collection[str]) -> ValueError:
     """The error for a name that is not among `known`."""
     close = get_close_matches(str(name), list(known), 1)
@@ -66,6 +71,8 @@ class Settings:
     """The fraction of the given edges to delete at random before training."""
     add_edges: float = bounded(0.0)
     """Random edges to add before training, as a fraction of the given ones."""
+    anneal: bool = added(False)
+    """Lower `lr` along half a cosine, to 0 after `epochs`."""
 
     def __post_init__(self) -> None:
         hints = _hints(type(self))  # type: ignore[arg-type]
@@ -76,6 +83,15 @@ class Settings:
                 limit = f"at least {low}" if high == inf else f"between {low} and {high}"
                 raise ValueError(f"{item.name} must be {limit}, got {value}")
             object.__setattr__(self, item.name, value)
+
+    def identity(self) -> str:
+        """The `repr`, less any `added` field at its default: the same text in every release."""
+        shown = (
+            f"{item.name}={getattr(self, item.name)!r}"
+            for item in fields(self)
+            if not item.metadata.get("added") or getattr(self, item.name) != item.default
+        )
+        return f"{type(self).__qualname__}({', '.join(shown)})"
 
     @classmethod
     def from_dict(cls: type[S], values: Mapping[str, Any]) -> S:

@@ -84,20 +84,36 @@ def learner(module, x, a, given, features=None):
     alpha = ranks.relu() if isinstance(module.score, gk.scores.WeightedL1) else ranks
     s = normalize(alpha, module.sparsifier, module.k, ranks, module.ties)
     s = s * torch.isin(torch.arange(len(x)), rows)[:, None]
-    fusion = module.fusion
+    penalty, fusion = regularizer(module.regularizer, s, x, rows), module.fusion
+    s = (s + s.T) / 2 if module.symmetric else s
     if fusion.kind in ("learned", "average"):
         fused = s if fusion.kind == "learned" else (s + a) / 2
     else:  # Eq. 9
         z = fusion.bias + (h @ fusion.weight if fusion.kind == "feature" else 0)
         gates = F.softplus(z) / log(2)
         fused = fusion.start * gates[:, :1] * s + gates[:, 1:] * a
-    return fused, regularizer(module.regularizer, s, x, rows)
+    return fused, penalty
+
+
+def normalized(a):
+    a = a + torch.eye(len(a))  # Eq. 15
+    d = a.sum(1).rsqrt().diag()
+    return d @ a @ d
 
 
 def gcn(layer, x, a):
-    a = a + torch.eye(len(a))  # Eq. 15
-    d = a.sum(1).rsqrt().diag()
-    return d @ a @ d @ x @ layer.weight + layer.bias
+    return normalized(a) @ x @ layer.weight + layer.bias
+
+
+def context(module, x, a):
+    x = F.normalize(x * module.rarity) if module.words else x
+    return normalized(a).matrix_power(module.hops) @ (x @ module.basis - module.centre)
+
+
+def disagreement(settings, logits, a):
+    p = (settings.sharpness * logits).softmax(1)
+    gaps = (a * (p[:, None] - p[None]).square().sum(-1)).sum(1)
+    return settings.agreement * (gaps / a.sum(1).clamp_min(1e-6)).mean()
 
 
 def conv(module, x, a, given):
@@ -117,26 +133,32 @@ def pool(module, x, a, given):
     return x, a, given, penalty
 
 
-def readout(x):
-    return torch.cat((x.mean(0), x.max(0).values))  # Eq. 19
+def readout(x, divisor=None):
+    return torch.cat((x.sum(0) / (divisor or len(x)), x.max(0).values))  # Eq. 19
 
 
 def dgsln(model, graph):
     """The logits and the sum of the layers' regularisers (Eq. 10)."""
     x, a = graph.x, adjacency_of(graph)
     given, total, outputs, pooling = a, 0, [], model.settings.pooling
+    if model.context is not None:
+        a, penalty = learner(model.learner, context(model.context, x, a), a, given)
+        total = 0 if isinstance(model.learner.score, str) else penalty
     for depth, layer in enumerate(model.convs):
         logits, a, penalty = conv(layer, x, a, given)
+        if depth < len(model.norms):
+            logits = model.norms[depth](logits) + (x if model.settings.residual and depth else 0)
         x, total = F.leaky_relu(logits, 0.01 * (model.head is None)), total + penalty
         if pooling == "hierarchical":
             x, a, given, penalty = pool(model.pools[depth], x, a, given)
             total = total + penalty
         outputs.append(x)
     if model.head is None:
-        return logits, total
+        return logits, total + disagreement(model.settings, logits, a)
     if pooling == "global":
         x = pool(model.pools[0], torch.cat(outputs, 1), a, given)[0]
-    summary = sum(map(readout, outputs)) if pooling == "hierarchical" else readout(x)
+    divisor = model.mean_size if model.settings.readout == "sum" else None
+    summary = sum(readout(x, divisor) for x in (outputs if pooling == "hierarchical" else [x]))
     return model.head(summary)[None], total
 
 

@@ -3,6 +3,9 @@
 import torch
 from torch_geometric.data import Batch, Data
 
+from gsl_models.data import DATASETS, Benchmark, GraphSet
+from gsl_models.data.splits import stratified_folds
+
 
 def random_graph(n, d=5, density=0.3, dtype=torch.float64):
     """Directed and weighted, with the odd self-loop."""
@@ -29,6 +32,14 @@ def labelled_graphs(count=40, d=4):
     for i, graph in enumerate(graphs):
         graph.y, graph.x, graph.edge_weight = torch.tensor([i % 2]), graph.x + 3 * (i % 2), None
     return graphs
+
+
+def stand_ins(monkeypatch):
+    """Small made-up data under the names of Cora and PROTEINS."""
+    nodes, graphs = communities(), GraphSet.of(labelled_graphs())
+    folds = stratified_folds(graphs.y.flatten())
+    monkeypatch.setitem(DATASETS, "Cora", lambda name, root: Benchmark(name, nodes))
+    monkeypatch.setitem(DATASETS, "PROTEINS", lambda name, _: Benchmark(name, graphs, None, folds))
 
 
 def write_tu(root, name, count=30):

@@ -1,6 +1,7 @@
 """`fit`, its result, and the file that holds one."""
 
 from copy import deepcopy
+from dataclasses import replace
 from math import isnan
 
 import numpy as np
@@ -43,6 +44,22 @@ def test_learns_a_node_task(name, make):
     assert result.graph.shape == (90, 90) and len(result.history) == 30
     assert features.is_sparse(result.model.prepare(data).x) == (make is bag_of_words)
     torch.testing.assert_close(data.to_dict(), before)
+
+
+@pytest.mark.parametrize("make", [communities, bag_of_words, labelled_graphs])
+def test_the_tuned_preset_learns_and_is_saved_whole(make, tmp_path):
+    data = make()
+    result = fit("dgsln", data, preset="tuned", epochs=20, batch_size=8)
+    assert result.val_score > 0.85 and result.test_score > 0.7
+    result.save(tmp_path / "model.pt")
+    assert torch.equal(gm.load(tmp_path / "model.pt").predict(data), result.predict())
+
+
+def test_a_sum_readout_tells_graphs_apart_by_size_alone():
+    sizes = [3 + 6 * (i % 2) for i in range(40)]
+    graphs = [Data(x=torch.ones(n, 1), y=torch.tensor([int(n > 3)])) for n in sizes]
+    mean, total = (fit("gcn", graphs, readout=x, epochs=25, **QUICK) for x in ("mean", "sum"))
+    assert (mean.test_score, total.test_score, total.model.mean_size) == (0.5, 1, 6)
 
 
 def test_learns_a_graph_where_there_is_none():
@@ -124,7 +141,18 @@ def test_warm_up_epochs_neither_stop_nor_win(monkeypatch):
     assert len(fit("warming", communities(), epochs=50, patience=2, lr=0.0).history) == 9
 
 
-def test_a_run_resumes_exactly_from_its_state():
+def test_annealing_follows_half_a_cosine():
+    class Rates(Callback):
+        def on_epoch(self, trainer):
+            rates.append(trainer.optimizer.param_groups[0]["lr"])
+
+    rates = []
+    fit("gcn", communities(), epochs=3, lr=0.4, anneal=True, callbacks=[Rates()])
+    assert rates == pytest.approx([0.4, 0.3, 0.1])
+
+
+@pytest.mark.parametrize("extra", [{}, {"anneal": True, "preset": "tuned"}], ids=str)
+def test_a_run_resumes_exactly_from_its_state(extra):
     class Keep(Callback):
         def on_epoch(self, trainer):
             if len(trainer.history) == 2:
@@ -136,7 +164,7 @@ def test_a_run_resumes_exactly_from_its_state():
 
     graphs, keep = labelled_graphs(), Keep()
     whole, resumed = (
-        fit("gcn", graphs, epochs=4, callbacks=[callback], **QUICK) for callback in (keep, Resume())
+        fit("gcn", graphs, epochs=4, callbacks=[callback], **QUICK, **extra) for callback in (keep, Resume())
     )
     assert torch.equal(whole.predict(), resumed.predict())
 
@@ -145,6 +173,15 @@ def test_presets_yield_to_the_callers_values():
     settings = fit("dgsln", communities(), preset="as-printed", lr=np.float32(0.5)).settings
     assert (settings.fusion, settings.reduction, settings.lr) == ("node", "sum", 0.5)
     assert type(settings.lr) is float
+
+
+@pytest.mark.parametrize("name", ["gcn", "dgsln"])
+@pytest.mark.parametrize("dataset", ["Cora", "CiteSeer", "PubMed", "PROTEINS", "DD", "NCI1"])
+def test_the_paper_preset_undoes_a_data_sets(name, dataset):
+    spec, level = MODELS[name], "graph" if dataset.isupper() else "node"
+    plain = spec.resolve(level, True, "", {})
+    assert spec.resolve(level, True, dataset, {}) != plain
+    assert spec.resolve(level, True, dataset, {"preset": "paper"}) == replace(plain, preset="paper")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from torch_geometric.data import Batch, Data
 
 import gsl_kernels as gk
 from gsl_models import IDGL
-from gsl_models.models import IDGLSettings, Shape
+from gsl_models.models import IDGLSettings, Shape, idgl
 from gsl_models.nn import blocks, links
 from gsl_models.reference import DenseIDGL
 from gsl_models.training.tasks import task_loss
@@ -143,6 +143,25 @@ def test_text(route):
     graphs = [Data(x=torch.randperm(40)[:n], num_nodes=n) for n in (9, 1, 30, 4)]
     extras = {"vectors": torch.randn(40, 7)}
     compare(Batch.from_data_list(graphs), "graph", True, extras=extras, sigmoid=True)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("feature_dropout", [0, 0.3])
+def test_computing_only_the_wanted_rows_changes_no_loss(form, sparse, feature_dropout, monkeypatch):
+    monkeypatch.setattr(idgl, "MIN_UNREAD", 0)
+    data, rows = random_graph(30), torch.tensor([17, 2, 29, 2, 8])
+    data.x = data.x.relu().to_sparse() if sparse else data.x
+    model = models(data, **FORMS[form], feature_dropout=feature_dropout)[0]
+    found = []
+    for wanted in (rows, None):
+        torch.manual_seed(1)
+        output = model(model.prepare(data)._replace(wanted=wanted))
+        loss = model.loss(output, lambda logits: task_loss(logits[rows], rows % 3))
+        grads = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+        found.append((output.logits[rows], loss, grads, output.logits))
+    torch.testing.assert_close(found[0][:3], found[1][:3])
+    assert form != "plain" or not torch.allclose(found[0][3], found[1][3])
 
 
 def test_anchor_graph_in_blocks(monkeypatch):

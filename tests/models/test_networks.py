@@ -35,7 +35,7 @@ def check(model, formula, graphs):
 
 
 @pytest.mark.parametrize("name", ["dgsln", "dgsln-fast"])
-@pytest.mark.parametrize("preset", ["", "as-printed"])
+@pytest.mark.parametrize("preset", ["", "as-printed", "tuned"])
 def test_node_models(name, preset):
     check(build(name, "node", preset=preset), dense.dgsln, [random_graph(20)])
 
@@ -57,11 +57,45 @@ def test_graph_models(name):
         {"smoothness": 0, "barrier": 0, "frobenius": 0},
         {"preset": "glcn-loss"},
         {"preset": "as-printed"},
+        {"symmetric": True, "context": 3, "score": "gatv2"},
+        {"norm": "layer", "residual": True, "readout": "sum"},
     ],
     ids=str,
 )
 def test_ablations(ablation):
     check(build("dgsln-h", **ablation), dense.dgsln, some_graphs())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"score": "weighted-cosine", "hops": 0},
+        {"fixed_graph": False, "context": 2},
+        {"fusion": "feature", "hops": 3},
+        {"norm": "batch", "residual": True, "layers": 4},
+    ],
+    ids=str,
+)
+def test_changes_to_the_tuned_node_model(change):
+    check(build("dgsln", "node", preset="tuned", k=5, **change), dense.dgsln, [random_graph(20)])
+
+
+@pytest.mark.parametrize("level", ["node", "graph"])
+def test_gcn_is_dgsln_with_no_learner(level):
+    values = {"layers": 3, "norm": "layer", "residual": True, "readout": "sum", "agreement": 0.7}
+    gcn, dgsln = (build(name, level, **values) for name in ("gcn", "dgsln"))
+    dgsln.norms, dgsln.head = gcn.norms, gcn.head
+    for layer, conv in zip(dgsln.convs, gcn.convs, strict=True):
+        layer.conv, layer.learner = conv, None
+    graph = random_graph(20, density=0.05)
+    output = gcn(graph)
+    wanted = dense.dgsln(dgsln, graph)
+    dense.assert_same((output.logits, output.regularizer), wanted, list(gcn.parameters()))
+
+
+def test_batch_norm_trains_on_a_single_node():
+    model = build("dgsln-h", preset="tuned")
+    assert model(Batch.from_data_list([random_graph(1)])).logits.isfinite().all()
 
 
 def test_a_fixed_graph_is_learned_once():

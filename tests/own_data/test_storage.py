@@ -1,9 +1,11 @@
 """Saved models and checkpoints."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from torch_geometric.data import Data
 
 import gsl_models as gm
 from gsl_models.training import Trainer
@@ -45,6 +47,17 @@ def test_a_version_1_file_opens_whole():
 def test_version_1_files_of_the_papers_models_predict_as_they_did(name, expected):
     result = gm.load(VERSION_1.with_name(f"version1-{name}.pt"))
     torch.testing.assert_close(result.predict()[:4, 0], torch.tensor(expected), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["gcn", "dgsln"])
+def test_a_version_1_checkpoint_resumes(name, tmp_path):
+    """It was interrupted after three epochs of five."""
+    path = shutil.copy(VERSION_1.with_name(f"version1-{name}.checkpoint"), tmp_path)
+    nodes, checkpoint = torch.arange(12), gm.Checkpoint(path)
+    data = Data(nodes[:, None] / 4, torch.stack((nodes, nodes.roll(1))), y=nodes // 6)
+    split = nodes[::2], nodes[1::4], nodes[3::4]
+    result = gm.fit(name, data, 0, "cpu", split=split, callbacks=[checkpoint], epochs=5, hidden=2)
+    assert (checkpoint.resumed_at, len(result.history)) == (3, 5)
 
 
 def test_a_file_holds_only_plain_values(fitted, tmp_path):

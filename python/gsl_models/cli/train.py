@@ -3,15 +3,15 @@
 import argparse
 import json
 import sys
-from collections.abc import Iterator
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import asdict
+from itertools import product
 from statistics import fmean, median, pstdev
 from typing import Any
 
 import torch.distributed as dist
 
-from ..data import DATASETS, Benchmark, Split, load_dataset
+from ..data import DATASETS, load_dataset
 from ..data.registry import OTHERS
 from ..memory import process_peak_mb
 from ..models import MODELS, find_model
@@ -52,18 +52,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
 
-def _runs(
-    benchmark: Benchmark, args: argparse.Namespace
-) -> Iterator[tuple[int, int | None, Split | None]]:
-    """Each run's seed, fold and split."""
-    for seed in range(args.seeds):
-        if benchmark.folds and args.split == "folds":
-            for fold, split in enumerate(benchmark.folds[: args.folds]):
-                yield seed, fold, split
-        else:
-            yield seed, None, None if benchmark.split is None else benchmark.split(seed)
-
-
 def evaluate(args: argparse.Namespace, shared: bool = False, **options: Any) -> dict[str, Any]:
     """Trains every run, and returns the report. `options` go to `fit`.
 
@@ -78,7 +66,9 @@ def evaluate(args: argparse.Namespace, shared: bool = False, **options: Any) -> 
     benchmark.data.name = benchmark.name
     runs: list[dict[str, Any]] = []
     seconds = []
-    for seed, fold, split in _runs(benchmark, args):
+    folds = range(len(benchmark.folds[: args.folds]) if args.split == "folds" else 0)
+    for seed, fold in product(range(args.seeds), folds or [None]):
+        split = benchmark.split_of(seed, fold)
         label = f"seed {seed}" if fold is None else f"seed {seed}, fold {fold}"
         shown = {"split": split, "progress": not args.quiet and label, **options}
         result = fit(spec.name, benchmark.data, seed, args.device, **shown, **settings)

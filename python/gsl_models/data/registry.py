@@ -23,6 +23,12 @@ class Benchmark:
     folds: Sequence[Split] = ()
     """Fixed folds for cross-validation, where that is the custom."""
 
+    def split_of(self, seed: int, fold: int | None = None) -> Split | None:
+        """What a run gives `fit` as `split`."""
+        if fold is not None:
+            return self.folds[fold]
+        return None if self.split is None else self.split(seed)
+
 
 Loader = Callable[..., Benchmark]
 """Takes the name as it was registered, the folder that holds all data sets, and any options."""

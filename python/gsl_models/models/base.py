@@ -11,6 +11,7 @@ from torch_geometric.data import Data
 import gsl_kernels as gk
 
 from .. import features
+from ..data import GraphSet
 from ..nn import State
 from ..settings import Settings
 
@@ -59,26 +60,34 @@ class Model(nn.Module):
         self.shape, self.settings = shape, settings
         self.scaler = features.Scaler(shape.features)
 
-    def prepare(self, data: Data) -> State:
-        """The work that needs no parameters. A node task does it once, a graph task per batch.
+    @property
+    def regularizing(self) -> bool:
+        """Whether anything reads the regulariser of a forward pass."""
+        return self.training or self.settings.monitor == "objective"
 
-        Features are scaled, and a node task's are made sparse if they are mostly zero.
-        """
-        x, like = data.x, self.scaler.shift
-        if x is None or (x.shape[1] if x.dim() > 1 else 1) != self.shape.features:
-            found = None if x is None else list(x.shape)
-            raise ValueError(f"x must have shape [nodes, {self.shape.features}], got {found}")
-        if features.is_sparse(x) or (self.shape.level == "node" and features.is_bag_of_words(x)):
-            x = features.to_csr(x)
-        x = x.to(like.device)
-        if x.is_floating_point():  # token ids stay as they are
-            x = self.scaler(x.to(like.dtype))
+    def fit_inputs(self, data: Data | GraphSet) -> None:
+        """Called once before training, after the scaler is fitted. It must not read the labels."""
+
+    def prepare(self, data: Data) -> State:
+        """The work that needs no parameters. A node task does it once, a graph task per batch."""
+        x, like = self.scaled(data.x), self.scaler.shift
         edges, weights, batch = (
             None if value is None else value.to(like.device)
             for value in (data.edge_index, data.edge_weight, data.batch)
         )
         weights = None if weights is None else weights.to(like.dtype)
         return State.of(x, edges, weights, batch, getattr(data, "num_graphs", None))
+
+    def scaled(self, x: Tensor | None) -> Tensor:
+        """The features as layers get them. A node task's are sparse if they are mostly zero."""
+        like = self.scaler.shift
+        if x is None or (x.shape[1] if x.dim() > 1 else 1) != self.shape.features:
+            found = None if x is None else list(x.shape)
+            raise ValueError(f"x must have shape [nodes, {self.shape.features}], got {found}")
+        if features.is_sparse(x) or (self.shape.level == "node" and features.is_bag_of_words(x)):
+            x = features.to_csr(x)
+        x = x.to(like.device)
+        return self.scaler(x.to(like.dtype)) if x.is_floating_point() else x  # or token ids
 
     def forward(self, data: Data | State) -> Output:
         """Takes a PyG `Data` or `Batch`, or what `prepare` made of one."""

@@ -1,6 +1,7 @@
 """DGSLN_n, DGSLN_g and DGSLN_h. Each ablation of the paper is a setting."""
 
 from dataclasses import dataclass
+from operator import is_not
 from typing import Any, Literal
 
 import torch
@@ -9,16 +10,18 @@ from torch_geometric.data import Data
 
 import gsl_kernels as gk
 
+from ..data import GraphSet
 from ..features import dropout
-from ..nn import GSLConv, GSLPool, Regularizer, State, readout
-from ..settings import bounded
-from .base import Model, Output, Shape
+from ..nn import Context, GraphLearner, GSLConv, GSLPool, Regularizer, State
+from ..settings import added, bounded
+from .base import Output, Shape
 from .registry import ModelSpec, register
-from .stack import GRAPH_TASK, SHARED_PRESETS, PoolSettings, head, layer_widths
+from .stack import PoolSettings, Stack, StackSettings, head, layer_widths
+from .stack_presets import DGSLN_START, DGSLN_WINNERS, GRAPH_TASK, Presets, searched
 
 
 @dataclass(frozen=True)
-class DGSLNSettings(PoolSettings):
+class DGSLNSettings(StackSettings, PoolSettings):
     """See `GraphLearner`, `GSLConv`, `GSLPool` and `Regularizer` for the fields they share."""
 
     pooling: Literal["none", "global", "hierarchical"] = "none"
@@ -45,17 +48,24 @@ class DGSLNSettings(PoolSettings):
     frobenius: float = bounded(0.01)
     divergence: Literal["squared", "kl"] = "squared"
     reduction: Literal["mean", "sum"] = "mean"
+    symmetric: bool = added(False)
+    context: int = added(0, 0)
+    """The first learner scores a `Context` of this width, in place of its layer's input."""
+    hops: int = added(2, 0)
 
 
 def _learner_options(shape: Shape, settings: DGSLNSettings) -> dict[str, Any]:
-    names = ("k", "score", "projection", "scale", "sample", "sparsifier", "ties", "fusion", "gate")
+    names = (
+        *("k", "score", "projection", "scale", "sample"),
+        *("sparsifier", "ties", "symmetric", "fusion", "gate"),
+    )
     terms = ("smoothness", "barrier", "frobenius", "divergence", "reduction")
     regularizer = Regularizer(**{name: getattr(settings, name) for name in terms})
     options = {name: getattr(settings, name) for name in names}
     return {**options, "num_nodes": shape.num_nodes, "regularizer": regularizer}
 
 
-class DGSLN(Model):
+class DGSLN(Stack):
     """Stacked `GSLConv` layers; for graph tasks, with `GSLPool` as `settings.pooling` says."""
 
     settings: DGSLNSettings
@@ -67,8 +77,13 @@ class DGSLN(Model):
         options, relearn = _learner_options(shape, settings), not settings.fixed_graph
         shared = settings.share_weight and settings.conv == "gcn"
         own = dict(options, share_weight=True, projection=0) if shared else options
+        self.context = self.learner = None
+        if settings.context:
+            self.context = Context(shape.features, settings.context, settings.hops)
+            direct: dict[str, Any] = options | {"projection": 0}
+            self.learner = GraphLearner(self.context.width, **direct)
         self.convs: Any = nn.ModuleList(
-            GSLConv(*widths, settings.conv, learn=relearn or depth == 0, **own)
+            GSLConv(*widths, settings.conv, learn=relearn if depth else not self.learner, **own)
             for depth, widths in enumerate(layer_widths(shape, settings))
         )
         count = {"none": 0, "global": 1, "hierarchical": settings.layers}[settings.pooling]
@@ -79,6 +94,11 @@ class DGSLN(Model):
             for depth in range(count)
         )
         self.head = head(2 * width, shape, settings) if shape.level == "graph" else None
+
+    def fit_inputs(self, data: Data | GraphSet) -> None:
+        super().fit_inputs(data)
+        if self.context is not None:
+            self.context.fit(self.scaled(data.x))
 
     def prepare(self, data: Data) -> State:
         state, k = super().prepare(data), self.settings.initial_k
@@ -92,49 +112,67 @@ class DGSLN(Model):
         return State.of(state.x, edges, weights, layout.batch, layout.num_graphs)
 
     def run(self, state: State) -> Output:
-        regularize = self.training or self.settings.monitor == "objective"
+        regularize = self.regularizing
+        if self.learner is not None:
+            state = self._learn_from_context(state)
         if self.head is not None:
             return self._run_graphs(state, regularize, self.head)
         for depth, conv in enumerate(self.convs):
             hidden = nn.functional.leaky_relu_(state.x) if depth else state.x
             state = state._replace(x=dropout(hidden, self.settings.dropout, self.training))
             state = conv.step(state, regularize)
-        return Output(state.x, state.regularizer, state.graph, hidden)
+            if depth < len(self.norms):
+                state = state._replace(x=self.hidden_output(depth, hidden, state.x))
+        penalty = self.disagreement(state.x, state.graph) if regularize else 0.0
+        return Output(state.x, state.regularizer + penalty, state.graph, hidden)
+
+    def _learn_from_context(self, state: State) -> State:
+        """The context is constant, and so is its graph under a score with no parameters: a
+        prepared state keeps them."""
+        context, learner, layout = self.context, self.learner, state.layout
+        assert context is not None and learner is not None
+        sources = (context, state.x, state.graph)
+        kept = layout.cache.get("context")
+        if kept is None or any(map(is_not, kept[0], sources)):
+            view = context(state)
+            kept = sources, view, learner.learn(view, layout) if learner.is_constant else None
+            if not view.requires_grad:
+                layout.cache["context"] = kept
+        _, view, learned = kept
+        regularize = self.regularizing and learned is None  # else its terms are constants too
+        seen = learner.step(state._replace(x=view), regularize, learned=learned)
+        return seen._replace(x=state.x)
 
     def _run_graphs(self, state: State, regularize: bool, classify: nn.Module) -> Output:
         pooling, outputs, graph = self.settings.pooling, [], state.graph
         for depth, conv in enumerate(self.convs):
-            state = conv.step(state, regularize)
+            before, state = state.x, conv.step(state, regularize)
+            state = state._replace(x=self.hidden_output(depth, before, state.x))
             if depth == 0 or pooling != "hierarchical":
                 graph = state.graph
             if pooling != "hierarchical":
                 outputs.append(state.x.relu_())
             elif depth < len(self.convs) - 1:
                 state = self.pools[depth].step(state, regularize, relu=True)
-                outputs.append(readout(state.x, state.layout))
+                outputs.append(self.read(state.x, state.layout))
         if pooling == "hierarchical":
-            summary = sum(outputs, readout(*self.pools[-1].keep(state, relu=True)[:2]))
+            summary = sum(outputs, self.read(*self.pools[-1].keep(state, relu=True)[:2]))
         elif pooling == "global":
-            summary = readout(*self.pools[0].keep(state._replace(x=torch.cat(outputs, 1)))[:2])
+            summary = self.read(*self.pools[0].keep(state._replace(x=torch.cat(outputs, 1)))[:2])
         else:
-            summary = readout(state.x, state.layout)
+            summary = self.read(state.x, state.layout)
         return Output(classify(summary), state.regularizer, graph, summary)
 
 
-PRESETS: dict[str, dict[str, Any]] = {
-    **SHARED_PRESETS,
-    "graph": {**GRAPH_TASK, "projection": 0, "share_weight": False},
+_LEVELS: Presets = {"graph": {**GRAPH_TASK, "projection": 0, "share_weight": False}}
+_SEARCHED = searched(DGSLNSettings(), _LEVELS, DGSLN_START, DGSLN_WINNERS)
+_PRINTED = {"share_weight": False, "gate": 1.0, "reduction": "sum", "ties": "all"}
+PRESETS: Presets = {
+    **_SEARCHED,
     "no-edges": {"score": "cosine"},
     "no-edges/node": {"share_weight": False, "projection": 0, "scale": 10.0, "k": 8, "gate": 1.0},
-    "as-printed": {
-        "score": "additive",
-        "share_weight": False,
-        "gate": 1.0,
-        "reduction": "sum",
-        "ties": "all",
-    },
-    "as-printed/node": {"fusion": "node", "lr": 0.1, "dropout": 0.5, "epochs": 200},
-    "as-printed/graph": GRAPH_TASK,
+    "as-printed/node": {**_SEARCHED["paper/node"], **_PRINTED, "fusion": "node", "lr": 0.1},
+    "as-printed/graph": {**_SEARCHED["paper/graph"], **_PRINTED, "score": "additive"},
     "glcn-loss": {"smoothness": 0.01, "barrier": 0.0, "frobenius": 2e-4, "divergence": "squared"},
 }
 

@@ -16,7 +16,8 @@ from ..nn.sparsify import rescored_sparsemax, whole_rows
 from ..settings import bounded
 from .base import Model, Output, Shape
 from .registry import ModelSpec, register
-from .stack import SHARED_PRESETS, PoolSettings, head, layer_widths
+from .stack import PoolSettings, head, layer_widths
+from .stack_presets import POOLING
 
 
 @dataclass(frozen=True)
@@ -93,4 +94,4 @@ class HGPSL(Model):
         return Output(self.head(summary), graph=graph, embedding=summary)
 
 
-register(ModelSpec("hgp-sl", HGPSLSettings, HGPSL, SHARED_PRESETS, levels=("graph",)))
+register(ModelSpec("hgp-sl", HGPSLSettings, HGPSL, POOLING, levels=("graph",)))

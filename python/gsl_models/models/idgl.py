@@ -24,6 +24,8 @@ from .idgl_settings import ANCHOR_PRESETS, PRESETS, IDGLSettings
 from .registry import ModelSpec, register
 
 Anchors = tuple[Tensor, Layout]
+MIN_UNREAD = 1000
+"""The nodes whose logits must go unread, to repay scoring the others a second time."""
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -147,9 +149,10 @@ class IDGL(KNNGCN):
                 if self.head is not None:  # the graphs of a node task are one example
                     running = moving
 
-        regularize = self.training or s.monitor == "objective"
-        terms = (s.smoothness, s.barrier, s.frobenius) if regularize else (0.0, 0.0, 0.0)
+        terms = (s.smoothness, s.barrier, s.frobenius) if self.regularizing else (0.0, 0.0, 0.0)
         penalty = Penalty(*terms, points, layout if anchors is None else anchors[1])
+        if state.wanted is not None:
+            self._narrow(trace, state.wanted.unique(), x, points)
         return self._output(trace, *self._second_layer(trace, penalty))
 
     def _pass_zero(self, trace: _Trace, x: Tensor, points: Tensor, measure: bool) -> Tensor:
@@ -246,6 +249,18 @@ class IDGL(KNNGCN):
             unit = self.metrics[1].lower(z, z).query
             return Factored(unit, unit[anchors[0]] if anchors else unit)
         return self._similar(1, z, z[anchors[0]] if anchors else z, trace, running)
+
+    def _narrow(self, trace: _Trace, rows: Tensor, x: Tensor, points: Tensor) -> None:
+        """Has the second layer compute these rows only, where that spares it passes over tiles."""
+        s, layout = self.settings, trace.layout
+        few = layout.num_nodes - len(rows) >= max(MIN_UNREAD, len(rows))
+        if not few or s.top_k is not None or layout.num_graphs > 1:
+            return
+        for t, (links, z) in enumerate(zip(trace.links, [x, *trace.zs], strict=False)):
+            dropped = t == 0 and self.training and s.feature_dropout
+            if isinstance(links.used, gk.Graph) and not dropped:
+                keys = points if t == 0 else z[trace.anchors[0]] if trace.anchors else z
+                links.read = rows, self._similar(min(t, 1), select_rows(z, rows), keys, trace)
 
     def _second_layer(self, trace: _Trace, penalty: Penalty) -> tuple[Tensor, Tensor]:
         """`Gᵗ Zᵗ W₂` as `[nodes, passes, width]`, and the regularisers as `[passes, graphs]`.

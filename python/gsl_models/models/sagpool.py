@@ -10,7 +10,8 @@ from torch_geometric.nn import GCNConv, SAGPooling, global_max_pool, global_mean
 from ..nn import State
 from .base import Model, Output, Shape
 from .registry import ModelSpec, register
-from .stack import SHARED_PRESETS, PoolSettings, head, layer_widths
+from .stack import PoolSettings, head, layer_widths
+from .stack_presets import POOLING
 
 
 @dataclass(frozen=True)
@@ -53,5 +54,5 @@ class SAGPool(Model):
 
 
 for _name, _pooling in (("sagpool-g", "global"), ("sagpool-h", "hierarchical")):
-    _presets, _fixed = SHARED_PRESETS, {"pooling": _pooling}
+    _presets, _fixed = POOLING, {"pooling": _pooling}
     register(ModelSpec(_name, SAGPoolSettings, SAGPool, _presets, _fixed, ("graph",)))

@@ -2,44 +2,46 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Literal
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch_geometric.data import Data
 
-from ..settings import Settings, bounded
-from .base import Shape
+import gsl_kernels as gk
 
-GRAPH_TASK = {
-    "hidden": 128,
-    "layers": 3,
-    "lr": 5e-4,
-    "weight_decay": 1e-4,
-    "epochs": 1000,
-    "patience": 50,
-    "monitor": "loss",
-}
-"""The DGSLN paper's settings for graph classification."""
-
-SHARED_PRESETS: dict[str, dict[str, Any]] = {
-    "graph": GRAPH_TASK,
-    "cora": {"dropout": 0.8, "epochs": 300},
-    "proteins": {"lr": 3e-3, "patience": 20},
-}
-"""Given to DGSLN and its baselines alike. Cora's were chosen on validation, PROTEINS' for speed."""
+from ..data import GraphSet
+from ..nn import Layout, readout
+from ..settings import Settings, added, bounded
+from .base import Model, Shape
 
 
 @dataclass(frozen=True)
-class StackSettings(Settings):
+class LayerSettings(Settings):
     layers: int = bounded(2, 1)
 
 
 @dataclass(frozen=True)
-class PoolSettings(StackSettings):
+class PoolSettings(LayerSettings):
     ratio: float = bounded(0.5, 1e-9, 1)
     """The fraction of each graph's nodes that a pooling layer keeps."""
 
 
-def layer_widths(shape: Shape, settings: StackSettings) -> list[tuple[int, int]]:
+@dataclass(frozen=True)
+class StackSettings(LayerSettings):
+    norm: Literal["none", "layer", "batch"] = added("none")
+    """Normalise what each hidden layer gives."""
+    residual: bool = added(False)
+    """Add each hidden layer's input to its output, after the first."""
+    readout: Literal["mean", "sum"] = added("mean")
+    """What stands beside the maximum. A sum also tells the classifier a graph's size."""
+    agreement: float = added(0.0, 0)
+    """For classes of nodes: the weight of the disagreement between neighbours' predictions."""
+    sharpness: float = added(4.0, 0)
+    """The factor on the logits behind those predictions."""
+
+
+def layer_widths(shape: Shape, settings: LayerSettings) -> list[tuple[int, int]]:
     """A node task's last convolution gives the logits; a graph task's feeds the readout."""
     last = shape.outputs if shape.level == "node" else settings.hidden
     return list(pairwise([shape.features, *[settings.hidden] * (settings.layers - 1), last]))
@@ -52,3 +54,51 @@ def head(in_channels: int, shape: Shape, settings: Settings) -> nn.Module:
         *(nn.Linear(in_channels, wide), nn.ReLU(), nn.Dropout(settings.dropout)),
         *(nn.Linear(wide, narrow), nn.ReLU(), nn.Linear(narrow, shape.outputs)),
     )
+
+
+class _BatchNorm(nn.BatchNorm1d):
+    """A batch of one node has no spread of its own, so it takes the running statistics."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if len(x) > 1:
+            return super().forward(x)
+        statistics = self.running_mean, self.running_var
+        return nn.functional.batch_norm(x, *statistics, self.weight, self.bias, eps=self.eps)
+
+
+class Stack(Model):
+    """What `StackSettings` ask of a stack of convolutions."""
+
+    settings: StackSettings
+    mean_size: Tensor
+
+    def __init__(self, shape: Shape, settings: StackSettings) -> None:
+        super().__init__(shape, settings)
+        norm = {"none": nn.Identity, "layer": nn.LayerNorm, "batch": _BatchNorm}[settings.norm]
+        count = settings.layers - (shape.level == "node")
+        self.norms = nn.ModuleList(norm(settings.hidden) for _ in range(count))
+        self.register_buffer("mean_size", torch.ones(()), persistent=settings.readout == "sum")
+
+    def fit_inputs(self, data: Data | GraphSet) -> None:
+        if isinstance(data, GraphSet):
+            self.mean_size.fill_(max(len(data.x) / len(data), 1))
+
+    def hidden_output(self, depth: int, before: Tensor, after: Tensor) -> Tensor:
+        """What a hidden layer passes to its activation, from its convolution's input and output."""
+        after = self.norms[depth](after)
+        return after + before if self.settings.residual and depth else after
+
+    def read(self, x: Tensor, layout: Layout) -> Tensor:
+        summary = readout(x, layout)
+        if self.settings.readout == "mean":
+            return summary
+        mean, largest = summary.chunk(2, 1)
+        return torch.cat((mean * (layout.sizes / self.mean_size)[:, None], largest), 1)
+
+    def disagreement(self, logits: Tensor, graph: gk.Graph) -> Tensor | float:
+        """The mean over nodes of the squared distance from each one's sharpened prediction to
+        its neighbours', in a mean weighted by `graph`. It needs no labels."""
+        if not self.settings.agreement or self.shape.regression:
+            return 0.0
+        gaps = 2 * graph.smoothness((self.settings.sharpness * logits).softmax(1))
+        return self.settings.agreement * (gaps / graph.degree().clamp_min(1e-6)).mean()

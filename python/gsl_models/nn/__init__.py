@@ -1,5 +1,6 @@
 """The layers of DGSLN, for use in any model."""
 
+from .context import Context
 from .conv import GCNLayer, GSLConv
 from .learner import GraphLearner
 from .messages import WithLearnedGraph, weighted_messages
@@ -9,6 +10,7 @@ from .state import Layout, State
 from .summary import max_pool, readout
 
 __all__ = [
+    "Context",
     "GCNLayer",
     "GSLConv",
     "GSLPool",

@@ -23,6 +23,14 @@ def gcn_norm(graph: gk.Graph, layout: Layout) -> gk.Graph:
     return graph.scale(factor, factor)
 
 
+def with_norm(state: State) -> tuple[State, gk.Graph]:
+    """The `gcn_norm` of a state's graph, and a state that remembers it."""
+    if state.normalized is not None and state.normalized[0] is state.graph:
+        return state, state.normalized[1]
+    normalized = gcn_norm(state.graph, state.layout)
+    return state._replace(normalized=(state.graph, normalized)), normalized
+
+
 class GCNLayer(nn.Module):
     """GCN's layer on a `Graph`, for dense or sparse features."""
 
@@ -113,11 +121,12 @@ class GSLConv(nn.Module):
         if self.learner is not None:
             if self.share_weight and isinstance(conv, GCNLayer):
                 mapped = matmul(state.x, conv.weight)
-                state = self.learner.step(state, regularize, mapped)
-                return state._replace(x=gcn_norm(state.graph, layout) @ mapped + conv.bias)
+                state, normalized = with_norm(self.learner.step(state, regularize, mapped))
+                return state._replace(x=normalized @ mapped + conv.bias)
             state = self.learner.step(state, regularize)
         if isinstance(conv, GCNLayer):
-            return state._replace(x=conv(state.x, gcn_norm(state.graph, layout)))
+            state, normalized = with_norm(state)
+            return state._replace(x=conv(state.x, normalized))
         edges, weights = state.graph.to_edge_index()
         with weighted_messages(conv, edges, weights, layout.num_nodes):
             return state._replace(x=conv(to_dense(state.x), edges))

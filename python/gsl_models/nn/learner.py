@@ -49,6 +49,7 @@ class GraphLearner(nn.Module):
             row's "dense" softmax or "sparsemax".
         ties: Under "topk", "first" keeps exactly k neighbours, and "all" also every node that
             ties with the k-th.
+        symmetric: Fuse (S + Sᵀ)/2, so that a node also hears from those that chose it.
         fusion: "scalar", "feature" or "node" gates, "average", or "learned" alone.
         gate: The starting gate of the learned graph; the given graph's starts at 1.
         num_nodes: The size of the one graph that "node" gates fit.
@@ -66,6 +67,7 @@ class GraphLearner(nn.Module):
         sample: int | float | None = None,
         sparsifier: str = "topk",
         ties: str = "first",
+        symmetric: bool = False,
         fusion: str = "scalar",
         gate: float = 0.2,
         num_nodes: int | None = None,
@@ -82,6 +84,7 @@ class GraphLearner(nn.Module):
             raise ValueError(f"k must be at least 1, got {k}")
         self.in_channels, self.k, self.scale, self.ties = in_channels, k, scale, ties
         self.sample, self.sparsifier, self.regularizer = sample, sparsifier, regularizer
+        self.symmetric = symmetric
         width = projection or in_channels
         self.projection = None
         if projection:
@@ -107,8 +110,20 @@ class GraphLearner(nn.Module):
         state = self.step(State.of(x, edge_index, edge_weight, batch))
         return *state.graph.to_edge_index(), state.penalty()
 
-    def step(self, state: State, regularize: bool = True, features: Tensor | None = None) -> State:
-        """`forward` on a `State`. `features`, if given, are scored in place of `state.x`."""
+    @property
+    def is_constant(self) -> bool:
+        """Whether training leaves `learn` as it is, and changes only the gates."""
+        return self.projection is None and isinstance(self.score, str)
+
+    def step(
+        self,
+        state: State,
+        regularize: bool = True,
+        features: Tensor | None = None,
+        learned: gk.Graph | None = None,
+    ) -> State:
+        """`forward` on a `State`. `features`, if given, are scored in place of `state.x`, and
+        `learned` is what `learn` has already made of them."""
         x, layout = state.x if features is None else features, state.layout
         if x.dim() != 2 or x.shape[1] != self.in_channels:
             raise ValueError(f"x must have shape [nodes, {self.in_channels}], got {list(x.shape)}")
@@ -116,15 +131,21 @@ class GraphLearner(nn.Module):
             x = matmul(x, self.projection)
         elif not _takes_sparse(self.score):
             x = to_dense(x)
-        rows = None if self.sample is None else layout.lowest_degree(self.sample)
-        learned, total = self.learn(x, layout, rows), state.regularizer
+        rows, total = self._rows(layout), state.regularizer
+        learned = self.learn(x, layout) if learned is None else learned
         if regularize and self.regularizer is not None:
             whole = self.sparsifier != "knn"
             total = total + self.regularizer(learned, state.x, layout, rows, whole)
+        if self.symmetric:
+            learned = (learned + learned.T).scale(0.5)
         return state._replace(graph=self.fusion(learned, state.graph, x), regularizer=total)
 
-    def learn(self, x: Tensor, layout: Layout, rows: Tensor | None = None) -> gk.Graph:
+    def _rows(self, layout: Layout) -> Tensor | None:
+        return None if self.sample is None else layout.lowest_degree(self.sample)
+
+    def learn(self, x: Tensor, layout: Layout) -> gk.Graph:
         """The learned graph S alone, from projected features."""
+        rows = self._rows(layout)
         options: dict[str, Any] = {"score": self.score, "scale": self.scale}
         if layout.batch is not None:  # `key_ptr` saves a search for each row's range of keys
             options |= {"batch": layout.batch, "key_ptr": layout.ptr}

@@ -150,6 +150,8 @@ class Links:
     """A as the regulariser and the stopping rule see it. Only dropout sets the three apart."""
     found: Results = field(init=False)
     """The results of `begin`."""
+    read: tuple[Tensor, gk.Graph] | None = field(default=None, kw_only=True)
+    """Distinct rows, and those rows of `used`: all that the second layer need compute."""
 
     def begin(self, values: Tensor, others: Requests) -> Tensor:
         """The product with `values`. `others` are evaluated in the same pass."""
@@ -158,16 +160,21 @@ class Links:
         return self.found["product"] * _inverse(self.found["degree"])
 
     def requests(self, values: Tensor, penalty: Penalty) -> Requests:
-        wanted = penalty.requests(self.seen) | {"product": self.used.lazy @ values}
+        wanted = penalty.requests(self.seen) | {"product": self._last(values)}
         if penalty.barrier and self.seen is not self.graph:
             wanted["degree"] = self.seen.lazy.degree()
         return wanted
 
+    def _last(self, values: Tensor) -> Any:
+        return (self.used if self.read is None else self.read[1]).lazy @ values
+
     def finish(self, results: Results, penalty: Penalty) -> tuple[Tensor, Tensor]:
         """The product with the `values` of `requests`, and each graph's regulariser."""
-        degree = self.found["degree"]
-        total = penalty.total(results, results.get("degree", degree))
-        return results["product"] * _inverse(degree), total
+        degree, product = self.found["degree"], results["product"]
+        if self.read is not None:
+            whole = product.new_zeros(len(degree), product.shape[1])
+            product = whole.index_copy(0, self.read[0], product)
+        return product * _inverse(degree), penalty.total(results, results.get("degree", degree))
 
     def to_graph(self) -> gk.Graph:
         """The normalised graph."""
@@ -197,7 +204,7 @@ class AnchorLinks(Links):
 
     def requests(self, values: Tensor, penalty: Penalty) -> Requests:
         gathered = (self.graph.T @ values) * _inverse(self.found["columns"])
-        wanted = {"product": self.graph.lazy @ gathered}
+        wanted = {"product": self._last(gathered)}
         if penalty.smoothness or penalty.frobenius:
             wanted |= self._between_anchors(penalty)
         return wanted

@@ -76,6 +76,10 @@ class State(NamedTuple):
     layout: Layout
     regularizer: Tensor | float = 0.0
     """The sum of the regularisers of the layers so far."""
+    normalized: tuple[gk.Graph, gk.Graph] | None = None
+    """A graph and its `gcn_norm`, for layers that leave the graph as it is."""
+    wanted: Tensor | None = None
+    """The nodes whose logits will be read, if not all. A model may leave the others wrong."""
 
     @staticmethod
     def of(

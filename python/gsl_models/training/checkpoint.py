@@ -23,7 +23,8 @@ class OtherRunError(ValueError):
 
 def _fingerprint(trainer: Trainer) -> str:
     task, model = trainer.task, trainer.model
-    digest = sha256(f"{type(model).__name__} {trainer.settings} {torch.initial_seed()}".encode())
+    run = f"{type(model).__name__} {trainer.settings.identity()} {torch.initial_seed()}"
+    digest = sha256(run.encode())
     x = task.data.x
     if features.is_sparse(x):
         x = features.to_csr(x)

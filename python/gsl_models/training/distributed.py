@@ -71,7 +71,7 @@ class DistributedTrainer(Trainer):
     """Shares each batch among the ranks, so that a step has the gradient of one process.
 
     Give it to `fit` as `trainer=` on every rank, with the same data, seed and settings. All ranks
-    end with the same weights and scores.
+    end with the same weights and scores. Under `norm="batch"`, each normalises its own share.
     """
 
     def __init__(self, model: Model, task: Task, callbacks: Sequence[Callback] = ()) -> None:
@@ -82,7 +82,7 @@ class DistributedTrainer(Trainer):
         super().__init__(model, task, callbacks)
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self.device, self.sizes = model.scaler.shift.device, task.data.node_ptr.diff()
-        # Which parameters a pass uses can depend on its graphs. The buffers never change.
+        # Which parameters a pass uses can depend on its graphs.
         self.parallel = DistributedDataParallel(_Loss(model), find_unused_parameters=True)
 
     @contextmanager
@@ -115,6 +115,10 @@ class DistributedTrainer(Trainer):
                 (loss * (len(own) * self.ranks / len(ids))).backward()
                 self.optimizer.step()
                 total += loss.detach() * len(own)
+        for module in self.model.modules():
+            if isinstance(module, nn.BatchNorm1d):  # its last update saw this rank's graphs only
+                for buffer in module.buffers():
+                    dist.broadcast(buffer, 0)
         dist.all_reduce(total)
         return float(total) / max(len(train), 1)
 

@@ -32,6 +32,7 @@ def make_trainer(
     task = Task(data, chosen, seed, split)
     model = spec.build(task.shape, chosen)
     task.fit_scaler(model)
+    model.fit_inputs(task.data)
     return trainer(model.to(find_device(device)), task, callbacks)
 
 

@@ -1,7 +1,7 @@
 """The training loop: epochs, validation, early stopping."""
 
 from collections.abc import Iterator, Sequence
-from math import inf, isfinite
+from math import cos, inf, isfinite, pi
 from time import perf_counter
 from typing import Any
 
@@ -65,6 +65,10 @@ class Trainer:
     def run_epoch(self) -> None:
         epoch, start, split = len(self.history), perf_counter(), self.task.split
         self.model.set_epoch(epoch)
+        if self.settings.anneal:
+            for group in self.optimizer.param_groups:
+                first = group.setdefault("initial_lr", group["lr"])
+                group["lr"] = first * (1 + cos(pi * epoch / self.settings.epochs)) / 2
         record = {"epoch": epoch, "train_loss": self.train_epoch()}
         if not isfinite(record["train_loss"]):
             raise FloatingPointError(

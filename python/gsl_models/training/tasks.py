@@ -145,7 +145,8 @@ class Task:
         if isinstance(self.data, Data):
             if self._state is None:
                 self._state = model.prepare(self.data)
-            yield Batch(self._state, ids.to(device), self.y[ids].to(device))
+            nodes = ids.to(device)
+            yield Batch(self._state._replace(wanted=nodes), nodes, self.y[ids].to(device))
             return
         order = ids[torch.randperm(len(ids))] if shuffle else ids
         for chunk in order.split(self.settings.batch_size):
