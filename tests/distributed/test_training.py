@@ -13,11 +13,27 @@ from torch.testing import assert_close
 
 from gsl_models import fit
 from gsl_models.cli import main
-from gsl_models.training import Callback, Checkpoint
+from gsl_models.training import Callback, Checkpoint, Trainer
 from gsl_models.training.distributed import DistributedTrainer
+from gsl_models.training.fitting import make_trainer
 from models.samples import communities, labelled_graphs, write_tu
 
 from .launch import DEADLINE, LOOPBACK, free_port, launch
+
+
+def normalized_training(graphs, settings):
+    """By plain gradient descent: Adam would magnify the rounding in the gradient of a bias that
+    normalisation cancels."""
+    runs = []
+    for trainer in (Trainer, DistributedTrainer):
+        torch.manual_seed(0)
+        run = make_trainer(
+            "dgsln-h", graphs, trainer=trainer, preset="tuned", **settings, dropout=0
+        )
+        run.optimizer = torch.optim.SGD(run.model.parameters(), 0.1)
+        run.run()
+        runs.append({k: v for k, v in run.model.state_dict().items() if "tracked" not in k})
+    assert_close(*runs, rtol=1e-4, atol=1e-4)
 
 
 def same_training():
@@ -32,6 +48,7 @@ def same_training():
         assert_close(ours.predict(), one.predict(), rtol=1e-4, atol=1e-4)
         assert (ours.val_score, ours.test_score) == (one.val_score, one.test_score)
 
+    normalized_training(graphs, settings)
     model = fit("dgsln-h", graphs, dropout=0.5, trainer=DistributedTrainer, **settings).model
     own = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
     first = own.clone()
@@ -87,6 +104,7 @@ def test_a_rank_that_dies_ends_the_others():
 def test_gslk_train_under_torchrun(tmp_path, capsys):
     write_tu(tmp_path, "Shapes")
     words = "train dgsln-h --dataset Shapes --epochs 2 --folds 2 --set hidden=4 --set dropout=0"
+    words += " --preset tuned"
     arguments = [*words.split(), "--device", "cpu", "--json", "--root", str(tmp_path)]
     torchrun = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}".split()
     command = [sys.executable, "-m", "torch.distributed.run", *torchrun, "-m", "gsl_models"]

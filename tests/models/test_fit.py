@@ -164,7 +164,8 @@ def test_a_run_resumes_exactly_from_its_state(extra):
 
     graphs, keep = labelled_graphs(), Keep()
     whole, resumed = (
-        fit("gcn", graphs, epochs=4, callbacks=[callback], **QUICK, **extra) for callback in (keep, Resume())
+        fit("gcn", graphs, epochs=4, callbacks=[callback], **QUICK, **extra)
+        for callback in (keep, Resume())
     )
     assert torch.equal(whole.predict(), resumed.predict())
 

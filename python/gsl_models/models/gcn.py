@@ -38,4 +38,5 @@ class GCN(Stack):
 
 
 PRESETS = searched(StackSettings(), {"graph": GRAPH_TASK}, GCN_START, GCN_WINNERS)
+PRESETS["few-edges"] = {"lr": 0.01, "epochs": 300}
 register(ModelSpec("gcn", StackSettings, GCN, PRESETS))

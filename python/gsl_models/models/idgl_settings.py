@@ -65,6 +65,14 @@ PRESETS: dict[str, dict[str, Any]] = {
     "no-regularizer": {"smoothness": 0, "barrier": 0, "frobenius": 0},
     "no-iteration": {"iterations": 0},
     "fixed-iterations": {"stopping": "fixed"},
+    "few-edges": {
+        "top_k": 50,
+        "iterations": 2,
+        "hidden": 64,
+        "lr": 0.02,
+        "epochs": 300,
+        "monitor": "score",
+    },
 }
 ANCHOR_PRESETS = PRESETS | {
     "node": {**PRESETS["node"], "anchors": 700},

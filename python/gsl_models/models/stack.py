@@ -12,6 +12,7 @@ import gsl_kernels as gk
 
 from ..data import GraphSet
 from ..nn import Layout, readout
+from ..nn.norm import BatchNorm
 from ..settings import Settings, added, bounded
 from .base import Model, Shape
 
@@ -56,16 +57,6 @@ def head(in_channels: int, shape: Shape, settings: Settings) -> nn.Module:
     )
 
 
-class _BatchNorm(nn.BatchNorm1d):
-    """A batch of one node has no spread of its own, so it takes the running statistics."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if len(x) > 1:
-            return super().forward(x)
-        statistics = self.running_mean, self.running_var
-        return nn.functional.batch_norm(x, *statistics, self.weight, self.bias, eps=self.eps)
-
-
 class Stack(Model):
     """What `StackSettings` ask of a stack of convolutions."""
 
@@ -74,7 +65,7 @@ class Stack(Model):
 
     def __init__(self, shape: Shape, settings: StackSettings) -> None:
         super().__init__(shape, settings)
-        norm = {"none": nn.Identity, "layer": nn.LayerNorm, "batch": _BatchNorm}[settings.norm]
+        norm = {"none": nn.Identity, "layer": nn.LayerNorm, "batch": BatchNorm}[settings.norm]
         count = settings.layers - (shape.level == "node")
         self.norms = nn.ModuleList(norm(settings.hidden) for _ in range(count))
         self.register_buffer("mean_size", torch.ones(()), persistent=settings.readout == "sum")

@@ -31,7 +31,8 @@ def training_bytes(settings: Settings, rows: int, features: int, outputs: int, e
 
     layers, hidden = setting("layers", 1), settings.hidden
     k = rows if setting("sparsifier", "topk") in ("dense", "knn") else setting("k", 10)
-    pairs = rows * (min(k, rows) + min(setting("initial_k", 0), rows)) + edges
+    k = min(k, rows) * (1 + setting("symmetric", False))
+    pairs = rows * (k + min(setting("initial_k", 0), rows)) + edges
     per_pair = 200 + (0 if setting("conv", "gcn") == "gcn" else 12 * max(features, hidden))
     per_row = 8 * features + 5 * hidden * layers + (2 * setting("steps", 2) + 10) * outputs
     # IDGL keeps an embedding for each head of each pass, and each pass's edges under top_k.

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..data.graphs import GraphSet
 from ..models import Model
+from ..nn.norm import BatchNorm
 from .loop import Callback, Trainer
 from .result import find_device
 from .tasks import Batch, Task
@@ -67,11 +68,25 @@ class _Loss(nn.Module):
         return self.model.loss(self.model(batch.state), batch.criterion)
 
 
+class _Total(torch.autograd.Function):
+    """The sum over a group's ranks. Its gradient is the same sum."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
+        ctx.group, x = group, x.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(x, group=group)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _Total.apply(grad, ctx.group), None
+
+
 class DistributedTrainer(Trainer):
     """Shares each batch among the ranks, so that a step has the gradient of one process.
 
     Give it to `fit` as `trainer=` on every rank, with the same data, seed and settings. All ranks
-    end with the same weights and scores. Under `norm="batch"`, each normalises its own share.
+    end with the same weights and scores.
     """
 
     def __init__(self, model: Model, task: Task, callbacks: Sequence[Callback] = ()) -> None:
@@ -84,6 +99,19 @@ class DistributedTrainer(Trainer):
         self.device, self.sizes = model.scaler.shift.device, task.data.node_ptr.diff()
         # Which parameters a pass uses can depend on its graphs.
         self.parallel = DistributedDataParallel(_Loss(model), find_unused_parameters=True)
+        self.norms = [module for module in model.modules() if isinstance(module, BatchNorm)]
+        # Their sums get a group of their own, since ranks may start DDP's at different moments.
+        self.norm_group = dist.new_group() if self.norms else None
+
+    @contextmanager
+    def _whole_batch_statistics(self, counted: bool) -> Iterator[None]:
+        for norm in self.norms:
+            norm.total = lambda x: _Total.apply(x * counted, self.norm_group)
+        try:
+            yield
+        finally:
+            for norm in self.norms:
+                norm.total = None
 
     @contextmanager
     def _own_randomness(self) -> Iterator[None]:
@@ -111,14 +139,11 @@ class DistributedTrainer(Trainer):
                 # A rank with no graph must still join the reduction: it runs one, at weight 0.
                 (batch,) = self.batches(own if len(own) else ids[:1], False)
                 self.optimizer.zero_grad()
-                loss = self.parallel(batch)
+                with self._whole_batch_statistics(len(own) > 0):
+                    loss = self.parallel(batch)
                 (loss * (len(own) * self.ranks / len(ids))).backward()
                 self.optimizer.step()
                 total += loss.detach() * len(own)
-        for module in self.model.modules():
-            if isinstance(module, nn.BatchNorm1d):  # its last update saw this rank's graphs only
-                for buffer in module.buffers():
-                    dist.broadcast(buffer, 0)
         dist.all_reduce(total)
         return float(total) / max(len(train), 1)
 
