@@ -49,7 +49,11 @@ class TopK:
     def sparsemax(self) -> Graph:
         """The n×m graph whose rows are the sparsemax of the kept scores, less its zeros."""
         weights = _weights.sparsemax(self.values)
-        return self._graph(weights, self.mask & (weights != 0))
+        return self._graph(weights, self._kept(weights, "sparsemax"))
+
+    def _kept(self, weights: Tensor, normalize: str) -> Tensor:
+        """A softmax weight that underflows stays an edge; a sparsemax zero is none."""
+        return self.mask if normalize == "softmax" else self.mask & (weights != 0)
 
     def _graph(self, weights: Tensor, keep: Tensor) -> Graph:
         (n, m), blocks, col = self.size, heads(self.indices), self.indices

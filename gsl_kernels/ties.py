@@ -138,7 +138,7 @@ def topk_graph(
     weights, indices, tied = select_weights(job, normalize, ties, backend)
     n, s = query.shape[-2], indices.shape[-2]
     top = TopK(weights, indices, rows, (n, key.shape[-2]), backend)
-    keep = top.mask if normalize == "softmax" else top.mask & (weights != 0)
+    keep = top._kept(weights, normalize)
     if tied is None:
         return top._graph(weights, keep)
     keep = keep.flatten(0, -2).index_fill(0, tied.rows, False)

@@ -82,14 +82,20 @@ def test_the_host_never_waits(backend, score):
     assert out.isfinite().all()
 
 
-def test_deterministic_gradients(backend):
-    inputs = leaves(9000)
+def repeated(run, *args):
+    """The result in deterministic mode, which a second run must match bit for bit."""
     torch.use_deterministic_algorithms(True)
     try:
-        first, second = step(inputs, backend), step(inputs, backend)
+        first, second = run(*args), run(*args)
     finally:
         torch.use_deterministic_algorithms(False)
     assert_close(first, second, rtol=0, atol=0)
+    return first
+
+
+def test_deterministic_gradients(backend):
+    inputs = leaves(9000)
+    first = repeated(step, inputs, backend)
     assert_close(first, step(inputs, backend), rtol=1e-4, atol=1e-4)
 
 
@@ -134,13 +140,7 @@ def test_a_threshold_graph_is_exact_and_never_waits(backend):
 
 
 def test_a_threshold_graph_repeats_on_request(backend):
-    inputs = leaves(3001)
-    torch.use_deterministic_algorithms(True)
-    try:
-        first, second = threshold_step(inputs, backend), threshold_step(inputs, backend)
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert_close(first, second, rtol=0, atol=0)
+    repeated(threshold_step, leaves(3001), backend)
 
 
 @pytest.mark.parametrize(("score", "sparse"), [("dot", False), ("l2", False), ("dot", True)])

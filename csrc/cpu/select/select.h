@@ -48,6 +48,9 @@ class Selector {
  private:
   static constexpr int64_t kProbed = 16;
 
+  // Whether a row has enough keys to gain from a screen that keeps this many.
+  bool repays_rescoring(int64_t keep) const { return mean_keys_ >= 24 * keep + 16000 / job_.dim; }
+
   bool can_probe() const {
     return job_.heads * job_.queries >= 60 * kProbed && job_.queries >= kProbed;
   }
@@ -62,7 +65,7 @@ class Selector {
   }
 
   bool screen_in_float32(const std::vector<Queries>& all) {
-    if (mean_keys_ < 24 * (job_.k + 2) + 16000 / job_.dim) return false;
+    if (!repays_rescoring(job_.k + 2)) return false;
     const Narrowed screen(job_, runtime_);
     if (!screen.usable()) return false;
     Selector<float>(screen.inner, runtime_).run();
@@ -78,7 +81,7 @@ class Selector {
   bool screen_in_int16(const std::vector<Queries>& all) {
     // The margin grows with d, beside the spread of the scores, and so do the keys within it.
     const int64_t k = job_.k, keep = k + std::max<int64_t>(3, k / 4) + (k + 4) * job_.dim / 2048;
-    if (mean_keys_ < 24 * keep + 16000 / job_.dim) return false;
+    if (!repays_rescoring(keep)) return false;
     const Screen<Int16> screen(job_, runtime_, keep);
     if (!screen.usable() || (can_probe() && failures_in_probe(screen) > kProbed / 4)) return false;
     sweep_all(screen, all);
