@@ -24,11 +24,11 @@ NODE_MODELS = ["dgsln", "dgsln-fast", "gcn"]
 class DenseSparsemax(GraphLearner):
     """The usual way: each graph's whole score matrix, unpadded, through entmax's sparsemax."""
 
-    def learn(self, x: Tensor, layout: Layout, rows: Tensor | None = None) -> gk.Graph:
+    def learn(self, x: Tensor, layout: Layout) -> gk.Graph:
         from entmax import sparsemax
 
         score, sizes, edges, weights = self.score, layout.sizes.tolist(), [], []
-        assert isinstance(score, gk.scores.Additive) and rows is None
+        assert isinstance(score, gk.scores.Additive) and self.sample is None
         us, vs = ((x @ w).split(sizes) for w in (score.query_weight, score.key_weight))
         for u, v, first in zip(us, vs, layout.ptr.tolist(), strict=False):
             matrix = sparsemax(torch.nn.functional.leaky_relu(u[:, None] + v, score.slope), 1)
@@ -43,6 +43,8 @@ def contender(label: str, data: object, **options: object) -> Trainer:
     name, _, sparsifier = label.partition(":")
     if sparsifier not in ("", "entmax"):
         options["sparsifier"] = sparsifier
+    if not name.startswith(("sagpool", "hgp-sl")):  # the same widths for all
+        options["preset"] = "paper"
     torch.manual_seed(0)
     trainer = make_trainer(name, data, **options)
     for module in trainer.model.modules():

@@ -4,17 +4,16 @@ python bench/report.py results.json
 """
 
 import json
-import re
 import sys
 from collections import defaultdict
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-DOCS = Path(__file__).parents[1] / "docs"
+from pages import DOCS, fill, write_svg
+
 OURS = "gsl-kernels"
 GRID = ("sizes", "scores and dtypes", "data")
 """The tables of `topk` on one graph with d >= 16."""
@@ -118,18 +117,7 @@ def plot(cases: dict[str, Case], path: Path) -> None:
         axes.set_xticks(sizes, [f"{n:,}" for n in sizes])
         axes.set_xticks([], minor=True)
     figure.legend(*time.get_legend_handles_labels(), loc="outside right center", frameon=False)
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": OURS}):
-        figure.savefig(path, metadata={"Date": None, "Creator": None})
-
-
-def fill(page: Path, parts: dict[str, str]) -> None:
-    text = re.sub(
-        r"<!-- begin (.+?) -->.*?<!-- end -->",
-        lambda found: f"<!-- begin {found[1]} -->\n{parts[found[1]]}\n<!-- end -->",
-        page.read_text("utf-8"),
-        flags=re.DOTALL,
-    )
-    page.write_text(text, "utf-8")
+    write_svg(figure, path)
 
 
 def main(path: str) -> None:
@@ -140,9 +128,9 @@ def main(path: str) -> None:
         wide = name in ("attention", "scaling", "threshold", "ties")
         parts[name] = beside_all(cases) if wide else beside_fastest(cases, info["gsl"]["peak"])
     if "threshold" in tables:
-        fill(DOCS / "graphs.md", parts)
+        fill(DOCS / "graphs.md", parts.__getitem__)
     if "attention" in tables:
-        fill(DOCS / "performance.md", parts | {"summary": summary(tables)})
+        fill(DOCS / "performance.md", (parts | {"summary": summary(tables)}).__getitem__)
         plot(tables["attention"], DOCS / "attention.svg")
 
 

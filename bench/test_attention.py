@@ -1,15 +1,14 @@
 """Attention, forward and backward, beside what users run today; and how it scales."""
 
-import inputs
-import peers
 import pytest
 import torch
-from peers import OURS
 
 import gsl_kernels as gk
+import inputs
+import peers
+from peers import OURS
 
 SHAPES = [(500, 64, 16), (2000, 64, 16), (8000, 64, 16), (5000, 128, 32), (6000, 24, 6)]
-DENSE = ("dense masked top-k", "dense softmax", "sparsemax")
 
 
 def leaves(n, d):

@@ -1,11 +1,11 @@
 """The ops on given edges, forward and backward, beside torch's gathers and sparse products."""
 
-import inputs
 import pytest
 import torch
-from peers import OURS
 
 import gsl_kernels as gk
+import inputs
+from peers import OURS
 
 
 def _gather(x, index):

@@ -2,15 +2,15 @@
 
 from math import inf
 
-import inputs
 import pytest
 import torch
-from peers import CHUNK, OURS, chunked_topk
 from scipy.sparse import csr_matrix
 from torch.nn.functional import normalize
 from torch.utils.checkpoint import checkpoint
 
 import gsl_kernels as gk
+import inputs
+from peers import CHUNK, OURS, chunked_topk
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR")
 

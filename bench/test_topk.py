@@ -4,14 +4,14 @@ from functools import partial
 from typing import NamedTuple
 
 import faiss
-import inputs
-import peers
 import pytest
 import torch
-from peers import OURS
 from threadpoolctl import threadpool_limits
 
 import gsl_kernels as gk
+import inputs
+import peers
+from peers import OURS
 
 
 class Case(NamedTuple):
