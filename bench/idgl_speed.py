@@ -30,7 +30,7 @@ def main() -> None:
 
     benchmark, settings = load_dataset(args.dataset, args.root), chosen_settings(args)
     benchmark.data.name = benchmark.name
-    split, epochs = benchmark.split and benchmark.split(0), settings.pop("epochs", 3)
+    split, epochs = benchmark.split_of(0), settings.pop("epochs", 3)
     torch.manual_seed(0)
     if split and args.examples:
         split = Split(*(ids[torch.randperm(len(ids))[: args.examples]] for ids in split))

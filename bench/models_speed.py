@@ -66,7 +66,7 @@ def main() -> None:
     keep_freed_memory()  # as gslk does
     benchmark = load_dataset(args.dataset, args.root)
     benchmark.data.name = benchmark.name
-    split = None if benchmark.split is None else benchmark.split(0)
+    split = benchmark.split_of(0)
     labels = args.models or (GRAPH_MODELS if benchmark.folds else NODE_MODELS)
     trainers = [contender(x, benchmark.data, device=args.device, split=split) for x in labels]
     for _ in range(args.epochs):

@@ -172,7 +172,7 @@ PRESETS: Presets = {
     "no-edges": {"score": "cosine"},
     "no-edges/node": {"share_weight": False, "projection": 0, "scale": 10.0, "k": 8, "gate": 1.0},
     "as-printed/node": {**_SEARCHED["paper/node"], **_PRINTED, "fusion": "node", "lr": 0.1},
-    "as-printed/graph": {**_SEARCHED["paper/graph"], **_PRINTED, "score": "additive"},
+    "as-printed/graph": {**_SEARCHED["paper/graph"], **_PRINTED},
     "glcn-loss": {"smoothness": 0.01, "barrier": 0.0, "frobenius": 2e-4, "divergence": "squared"},
 }
 
