@@ -8,9 +8,10 @@ from .table import Maker, Row, Table
 
 SEEDS = dict.fromkeys(TABULAR, 5) | {"Cora": 3, "CiteSeer": 3}
 """One for the others."""
+_BRIEFLY = {"lr": 0.005, "anneal": True, "epochs": 10}
 SHORTENED: dict[str, dict[str, Any]] = {
-    "20News": {"max_tokens": 64, "hidden": 64, "lr": 0.003, "epochs": 6},
-    "MRD": {"lr": 0.003, "epochs": 8},
+    "20News": {**_BRIEFLY, "max_tokens": 128, "hidden": 64},
+    "MRD": _BRIEFLY,
 }
 """For all three text models; IDGL also iterates only once."""
 NODE_SETS = ("Cora", "CiteSeer", "PubMed", *TABULAR)

@@ -120,16 +120,19 @@ def test_dropout_with_equal_masks(form):
     compare(random_graph(30), dense=SameMasks, **rates, **FORMS[form])
 
 
-@pytest.fixture(params=["tiles", "kept"])
+@pytest.fixture(params=["tiles", "kept", "wide"])
 def route(request, monkeypatch):
     """Forces small graphs onto the route that wide scores take, and checks that they took it."""
     calls, make = [], blocks.Blocks.of
     monkeypatch.setattr(blocks.Blocks, "of", lambda *args: calls.append(1) or make(*args))
-    if request.param == "kept":
+    if request.param != "tiles":
         monkeypatch.setattr(blocks, "MIN_WIDTH", 0)
         monkeypatch.setattr(blocks, "MIN_WORK", 0)
+    if request.param == "wide":
+        for name, value in {"WIDE": 0, "STRIP": 4, "FEW": 1}.items():
+            monkeypatch.setattr(blocks, name, value)
     yield
-    assert bool(calls) == (request.param == "kept")
+    assert bool(calls) == (request.param != "tiles")
 
 
 def test_routes_with_zero_rows(route):

@@ -97,14 +97,20 @@ def test_vectors_from_an_embedding_table(tmp_path):
     torch.testing.assert_close(word_vectors(["cat", "cats"], tmp_path), expected)
 
 
-def test_encoder_equals_a_bidirectional_lstm_on_each_document():
+@pytest.mark.parametrize("sizes", [[4, 1, 7], [5], [3, 3, 3], [2, 9, 1, 30, 9, 4, 17, 1, 6, 11]])
+def test_encoder_equals_a_bidirectional_lstm_on_each_document(sizes):
     encoder, lstm = TextEncoder(torch.randn(9, 5), 6, 0.0), torch.nn.LSTM(5, 3, bidirectional=True)
     for direction, suffix in zip(encoder.directions, ("", "_reverse"), strict=True):
         direction.load_state_dict({k: getattr(lstm, k + suffix) for k in direction.state_dict()})
-    tokens, sizes = torch.randint(9, (12,)), [4, 1, 7]
+    tokens = torch.randint(9, (sum(sizes),))
     layout = State.of(tokens, batch=torch.repeat_interleave(torch.tensor(sizes))).layout
     words, states = encoder(tokens, layout)
-    torch.testing.assert_close(states, torch.cat([lstm(part)[0] for part in words.split(sizes)]))
+    wanted = torch.cat([lstm(part)[0] for part in words.split(sizes)])
+    torch.testing.assert_close(states, wanted)
+    torch.testing.assert_close(
+        torch.autograd.grad(states.square().sum(), list(encoder.parameters())),
+        torch.autograd.grad(wanted.square().sum(), list(lstm.parameters())),
+    )
 
 
 @pytest.mark.parametrize("name", ["bilstm", "knn-gcn", "idgl"])

@@ -17,6 +17,12 @@ MIN_WIDTH = 256
 """Narrower scores are as quick to compute again as to read."""
 MIN_WORK = 2**23
 """The multiply-adds for a graph's scores that repay a loop over graphs."""
+WIDE = 1024
+"""From this width, the CPU's products repay the work of using symmetry and zeros."""
+STRIP = 96
+"""The fewest rows that keep a matrix product efficient."""
+FEW = 0.1
+"""Up to this share of non-zeros, a product is quicker over them alone."""
 
 
 def worth_keeping(layout: Layout, width: int) -> bool:
@@ -30,7 +36,7 @@ def worth_keeping(layout: Layout, width: int) -> bool:
 def squared_distances(x: Tensor, layout: Layout) -> list[Tensor]:
     """`‖x_i - x_j‖²` within each graph."""
     centred = (rows - rows.mean(0) for rows in x.split(layout.sizes.tolist()))
-    grams = (rows @ rows.T for rows in centred)
+    grams = map(_gram, centred)
     return [(gram.diagonal()[:, None] + gram.diagonal()).sub_(gram, alpha=2) for gram in grams]
 
 
@@ -38,13 +44,37 @@ def _heads(x: Tensor, weight: Tensor) -> Tensor:
     return gk.scores.unit_rows(x[:, None] * weight).flatten(1)
 
 
+def _is_wide(x: Tensor) -> bool:
+    return x.is_cpu and x.shape[1] >= WIDE
+
+
+def _gram(x: Tensor) -> Tensor:
+    """`x @ x.T`, from the strips of its lower triangle."""
+    strips = len(x) // STRIP
+    if strips < 2 or not _is_wide(x):
+        return x @ x.T
+    gram, start = x.new_empty(len(x), len(x)), 0
+    for rows in x.tensor_split(strips):
+        end = start + len(rows)
+        gram[start:end, :end] = strip = rows @ x[:end].T
+        gram[:start, start:end] = strip[:, :start].T
+        start = end
+    return gram
+
+
+def _times(a: Tensor, x: Tensor) -> Tensor:
+    """`a @ x`, over the non-zeros of `a` if they are few."""
+    if not _is_wide(x) or int(a.count_nonzero()) > FEW * a.numel():
+        return a @ x
+    return Blocks([a]).to_graph() @ x
+
+
 class _Cosines(Function):
     """The heads are far larger than the result, so the backward pass makes them again."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        heads = _heads(x, weight)
-        scores = torch.threshold_((heads @ heads.T).div_(len(weight)), epsilon, 0)
+        scores = torch.threshold_(_gram(_heads(x, weight)).div_(len(weight)), epsilon, 0)
         ctx.save_for_backward(x, weight, scores)
         return scores
 
@@ -52,11 +82,12 @@ class _Cosines(Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, scores = ctx.saved_tensors
-        inputs = x.detach().requires_grad_(), weight.detach().requires_grad_()
+        x, weight = x.detach().requires_grad_(ctx.needs_input_grad[0]), weight.detach()
         with torch.enable_grad():
-            heads = _heads(*inputs)
+            heads = _heads(x, weight.requires_grad_())
         grad = grad.masked_fill(scores == 0, 0).div_(len(weight))
-        return *torch.autograd.grad(heads, inputs, (grad + grad.T) @ heads), None
+        heads.backward(_times(grad + grad.T, heads))
+        return x.grad, weight.grad, None
 
 
 @dataclass(eq=False)
