@@ -14,6 +14,8 @@ SHORTENED: dict[str, dict[str, Any]] = {
     "MRD": _BRIEFLY,
 }
 """For all three text models; IDGL also iterates only once."""
+QUICK = {"CiteSeer": "idgl", "PubMed": "idgl-anchor"}
+"""The data sets that have a searched preset, and the model for each."""
 NODE_SETS = ("Cora", "CiteSeer", "PubMed", *TABULAR)
 
 
@@ -30,6 +32,12 @@ def _shortened(model: str, **overrides: Any) -> Maker:
     return lambda dataset: Cell(model, dataset, SHORTENED[dataset] | overrides)
 
 
+def _quick(dataset: str) -> Cell | None:
+    if dataset not in QUICK:
+        return None
+    return Cell(QUICK[dataset], dataset, {"preset": f"{dataset.lower()}-quick"}, range(3))
+
+
 def _gcn(dataset: str) -> Cell:
     if dataset in CITATIONS:
         return Cell("gcn", dataset, seeds=range(10))
@@ -44,6 +52,7 @@ TABLES = {
         [
             Row("IDGL", seeds("idgl", _EXACT), (84.5, 74.1, None, 97.8, 95.1, 93.1)),
             Row("IDGL, anchors, 400 epochs", seeds("idgl-anchor", ["PubMed"], epochs=400)),
+            Row("IDGL, quick", _quick),
             Row("GCN, tuned; or kNN-GCN", _gcn, (81.0, 70.9, None, 95.9, 94.7, 89.5)),
         ],
     ),

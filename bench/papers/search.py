@@ -99,6 +99,13 @@ FEW_EDGES: dict[str, list[Changes]] = {
     ],
 }
 """For Cora with 80% of its edges deleted."""
+_BRIEF_IDGL = {"heads": 1, "iterations": 2, "lr": 0.03, "epochs": 120, "monitor": "score"}
+IDGL: list[Changes] = [
+    {"weight_decay": 1e-3},
+    {"skip": 0.5},
+    {"feature_dropout": 0.3},
+    {"hidden": 64},
+]
 
 
 @dataclass(frozen=True)
@@ -164,8 +171,12 @@ SEARCHES = [
             CHANGES[model, "graph"] + SECOND_ROUND[dataset][model],
             0.5,
         )
-        for dataset, folds in {"PROTEINS": 4, "DD": 2, "NCI1": 2}.items()
+        for dataset, folds in {"PROTEINS": 4, "DD": 10, "NCI1": 2}.items()
         for model in ("dgsln-h", "gcn")
+    ),
+    *(
+        Search(_start(model, dataset, seeds, **_BRIEF_IDGL), IDGL, 0.1, f"{dataset}-quick")
+        for model, dataset, seeds in (("idgl", "CiteSeer", 3), ("idgl-anchor", "PubMed", 1))
     ),
     *(
         Search(

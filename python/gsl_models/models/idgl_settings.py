@@ -48,6 +48,7 @@ def _row(*values: float, **others: Any) -> dict[str, Any]:
 
 
 _WINE = _row(0.8, 0.7, 0.1, 0.1, 0.3, 0.75, 1, 1e-3, 0.5, k=20)
+_BRIEF = {"heads": 1, "iterations": 2, "lr": 0.03, "epochs": 120, "monitor": "score"}
 PRESETS: dict[str, dict[str, Any]] = {
     "node": {"monitor": "objective"},
     "graph": TRAINING["graph"],
@@ -65,6 +66,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "no-regularizer": {"smoothness": 0, "barrier": 0, "frobenius": 0},
     "no-iteration": {"iterations": 0},
     "fixed-iterations": {"stopping": "fixed"},
+    "citeseer-quick": _BRIEF,
+    "pubmed-quick": {**_BRIEF, "weight_decay": 1e-3, "feature_dropout": 0.3},
     "few-edges": {
         "top_k": 50,
         "iterations": 2,

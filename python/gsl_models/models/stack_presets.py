@@ -52,7 +52,7 @@ GCN_WINNERS: Presets = {
     "citeseer/node": {"dropout": 0.8, "hidden": 64},
     "pubmed/node": {"hidden": 16},
     "proteins/graph": {"hidden": 64},
-    "dd/graph": {"layers": 2, "hidden": 64},
+    "dd/graph": {"layers": 2},
     "nci1/graph": {**_ANNEALED, "layers": 5, "hidden": 64},
 }
 DGSLN_WINNERS: Presets = {
@@ -66,7 +66,7 @@ DGSLN_WINNERS: Presets = {
         "score": "weighted-cosine",
     },
     "proteins/graph": {"lr": 2e-3, "patience": 25},
-    "dd/graph": {"fixed_graph": True, "score": "cosine"},
+    "dd/graph": {"fixed_graph": True},
     "nci1/graph": {
         **_ANNEALED,
         "layers": 5,
