@@ -107,9 +107,9 @@ def test_a_run_that_another_process_holds_is_left_to_it(bench, runner):
 def test_the_command_says_what_it_has_not_run(bench, tmp_path, capsys):
     folders = ["--results", str(tmp_path), "--out", str(tmp_path / "out")]
     bench.main(["idgl-1", "--only", "^knn-gcn Wine", *folders])
-    rows = [line.split("|")[1:] for line in capsys.readouterr().out.splitlines()[4:7]]
+    rows = [line.split("|")[1:] for line in capsys.readouterr().out.splitlines()[4:8]]
     assert rows[0][4].strip() == "not run [97.8]"
-    mean, _, _, published = rows[2][4].split()
+    mean, _, _, published = rows[-1][4].split()
     assert float(mean) > 85 and published == "[95.9]"
 
 
