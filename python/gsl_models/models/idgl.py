@@ -79,6 +79,10 @@ class _Trace:
         assert not isinstance(graph, Blocks)
         return AnchorLinks(graph, graph, graph, self.anchors[0])
 
+    def keys(self, z: Tensor) -> Tensor:
+        """The rows that each node is scored against: the anchors', or all."""
+        return z if self.anchors is None else z[self.anchors[0]]
+
     def given(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """The products of `initial` and of `dropped`."""
         product = self.initial @ values
@@ -240,15 +244,15 @@ class IDGL(KNNGCN):
         return exact and worth_keeping(trace.layout, s.heads * s.hidden)
 
     def _refined(self, trace: _Trace, running: Tensor) -> Matrix:
-        s, z, anchors = self.settings, trace.zs[-1], trace.anchors
+        s, z = self.settings, trace.zs[-1]
         if isinstance(trace.links[0].graph, Blocks):
             return Blocks.of(z, self.metrics[1].weight, s.epsilon, trace.layout, running)
         if self._factors(trace):
             # The mask at scores of exactly 0 changes no gradient either: all that it would stop
             # goes to entries of z that are 0, where ReLU or dropout stops it.
             unit = self.metrics[1].lower(z, z).query
-            return Factored(unit, unit[anchors[0]] if anchors else unit)
-        return self._similar(1, z, z[anchors[0]] if anchors else z, trace, running)
+            return Factored(unit, trace.keys(unit))
+        return self._similar(1, z, trace.keys(z), trace, running)
 
     def _narrow(self, trace: _Trace, rows: Tensor, x: Tensor, points: Tensor) -> None:
         """Has the second layer compute these rows only, where that spares it passes over tiles."""
@@ -259,7 +263,7 @@ class IDGL(KNNGCN):
         for t, (links, z) in enumerate(zip(trace.links, [x, *trace.zs], strict=False)):
             dropped = t == 0 and self.training and s.feature_dropout
             if isinstance(links.used, gk.Graph) and not dropped:
-                keys = points if t == 0 else z[trace.anchors[0]] if trace.anchors else z
+                keys = points if t == 0 else trace.keys(z)
                 links.read = rows, self._similar(min(t, 1), select_rows(z, rows), keys, trace)
 
     def _second_layer(self, trace: _Trace, penalty: Penalty) -> tuple[Tensor, Tensor]:
