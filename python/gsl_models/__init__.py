@@ -1,13 +1,11 @@
-"""Graph structure learning models on `gsl_kernels`, and a harness that trains them."""
+"""Graph structure learning models on `gsl_kernels`, and a harness that trains them.
 
-from . import plots
-from .data.text import documents, vocabulary
-from .models import DGSLN, GCN, IDGL
-from .nn import GraphLearner, GSLConv, GSLPool, Regularizer, WithLearnedGraph
-from .settings import Settings
-from .tables import fit_table
-from .training import Checkpoint, Result, fit, load
-from .training.convergence import convergence
+Each name is imported on first use, so that `gslk --help` need not wait for torch.
+"""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 __all__ = [
     "DGSLN",
@@ -29,3 +27,37 @@ __all__ = [
     "plots",
     "vocabulary",
 ]
+
+# What type checkers and the API reference see. `_NAMES` below must say the same.
+if TYPE_CHECKING:
+    from . import plots
+    from .data.text import documents, vocabulary
+    from .models import DGSLN, GCN, IDGL
+    from .nn import GraphLearner, GSLConv, GSLPool, Regularizer, WithLearnedGraph
+    from .settings import Settings
+    from .tables import fit_table
+    from .training import Checkpoint, Result, fit, load
+    from .training.convergence import convergence
+
+_NAMES = {
+    ".data.text": ("documents", "vocabulary"),
+    ".models": ("DGSLN", "GCN", "IDGL"),
+    ".nn": ("GraphLearner", "GSLConv", "GSLPool", "Regularizer", "WithLearnedGraph"),
+    ".settings": ("Settings",),
+    ".tables": ("fit_table",),
+    ".training": ("Checkpoint", "Result", "fit", "load"),
+    ".training.convergence": ("convergence",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _NAMES.items():
+        if name in names:
+            return getattr(import_module(module, __name__), name)
+    if name.isidentifier() and not name.startswith("_") and find_spec(f".{name}", __name__):
+        return import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

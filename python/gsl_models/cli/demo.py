@@ -18,11 +18,6 @@ K = 16
 Attention = Callable[[Tensor], Tensor]
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--seed", type=int, default=0, help="decides the split and the weights")
-    parser.add_argument("--quiet", action="store_true", help="show no progress")
-
-
 def _fused(x: Tensor) -> Tensor:
     return gk.topk_attention(x, x, x, K)
 

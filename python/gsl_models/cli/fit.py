@@ -3,48 +3,18 @@
 import argparse
 from inspect import signature
 from math import isnan, sqrt
-from pathlib import Path
 
 from ..data.splits import is_labelled
-from ..models import MODELS
 from ..tables import TableResult, fit_table, write_outputs
-from ..tables.defaults import DEFAULT_MODEL
 from ..tables.fitting import CHECKPOINTS
 from ..tables.outputs import check_folder
 from ..training.checkpoint import OtherRunError
-from .options import add_training_options, chosen_settings
+from .options import chosen_settings
 
 _PASSED_ON = (
     *("id", "edges", "model", "ignore", "categorical", "unlabelled", "decimal", "encoding"),
     *("refit", "seed", "device"),
 )
-
-
-def add_reading_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("table", metavar="TABLE", help="a CSV, TSV or .npz file")
-    add("--edges", metavar="FILE", help="undirected edges between ids: source,target[,weight]")
-    add("--decimal", choices=(".", ","), metavar="MARK", help=". or , if the table is ambiguous")
-    add("--encoding", metavar="NAME", help="of the text files (default: UTF-8)")
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    models = ", ".join(sorted(name for name, spec in MODELS.items() if "node" in spec.levels))
-    add("--label", required=True, metavar="COLUMN", help="what to predict; blank where unknown")
-    add("--out", required=True, type=Path, metavar="DIR", help="the folder for the results")
-    add("--id", metavar="COLUMN", help="names the rows (default: a column called id)")
-    add_reading_options(parser)
-    add("--model", default=DEFAULT_MODEL, metavar="NAME", help=f"{models} (default: %(default)s)")
-    for name, effect in (("ignore", "leave out"), ("categorical", "read as categories")):
-        help = f"a column to {effect}; may be repeated"
-        add(f"--{name}", action="append", default=[], metavar="COLUMN", help=help)
-    add("--unlabelled", metavar="TEXT", help="a label that also means no label, such as NA")
-    add("--overwrite", action="store_true", help="replace an earlier result in DIR")
-    add("--no-refit", dest="refit", action="store_false", help="skip the run on all labels")
-    add("--no-plots", dest="plots", action="store_false", help="draw no pictures")
-    add("--seed", type=int, default=0, help="decides the split and the weights")
-    add_training_options(parser)
 
 
 def _report(result: TableResult) -> None:

@@ -11,10 +11,6 @@ import gsl_kernels as gk
 from ..models import MODELS
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    """It takes no options."""
-
-
 def _version(package: str) -> str:
     try:
         return version(package)

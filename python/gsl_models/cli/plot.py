@@ -7,17 +7,6 @@ from .. import plots
 from ..training import load
 from .predict import check_output
 
-KINDS = ("graphs", "neighbours", "embedding", "training", "convergence")
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", metavar="DIR", help="the folder of `gslk fit`, or a saved model")
-    add("kind", choices=KINDS, help="convergence is for IDGL")
-    add("--node", metavar="ID", help="the row whose neighbours to draw")
-    add("--out", type=Path, metavar="FILE", help=".png, .pdf or .svg (default: KIND.png in DIR)")
-    add("--overwrite", action="store_true", help="replace FILE if it exists")
-
 
 def run(args: argparse.Namespace) -> None:
     if (args.kind == "neighbours") != (args.node is not None):

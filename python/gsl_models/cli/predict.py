@@ -7,7 +7,6 @@ from pathlib import Path
 from ..files import atomic_write
 from ..tables import TableResult
 from ..training import load
-from .fit import add_reading_options
 
 
 def check_output(path: Path, overwrite: bool, *inputs: str | None) -> None:
@@ -19,14 +18,6 @@ def check_output(path: Path, overwrite: bool, *inputs: str | None) -> None:
         raise FileExistsError(f"{path} is an input: choose another --out")
     if not overwrite:
         raise FileExistsError(f"{path} exists: choose another --out, or pass --overwrite")
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="DIR", help="the folder of `gslk fit`, or its model.pt")
-    add_reading_options(parser)
-    parser.add_argument("--out", type=Path, metavar="FILE", help="(default: standard output)")
-    parser.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
-    parser.add_argument("--device", help="cpu, cuda, cuda:1 ... (default: cuda if there is one)")
 
 
 def run(args: argparse.Namespace) -> None:

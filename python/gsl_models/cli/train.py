@@ -11,45 +11,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..data import DATASETS, load_dataset
-from ..data.registry import OTHERS
+from ..data import load_dataset
 from ..memory import process_peak_mb
-from ..models import MODELS, find_model
+from ..models import find_model
 from ..training import distributed, fit
-from .options import add_training_options, chosen_settings, positive
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    datasets = ", ".join(name for name in DATASETS if name != OTHERS)
-    parser.add_argument("model", metavar="NAME", help=", ".join(sorted(MODELS)))
-    parser.add_argument("--dataset", required=True, help=f"{datasets}, or another TU data set")
-    parser.add_argument(
-        "--root", default="data", metavar="DIR", help="the folder of data sets (default: data)"
-    )
-    parser.add_argument(
-        "--seeds", type=positive, default=1, metavar="N", help="run seeds 0 to N-1 (default: 1)"
-    )
-    parser.add_argument(
-        "--split",
-        choices=("folds", "random"),
-        default="folds",
-        help="for TU data sets: ten folds for each seed (default), or one 80/10/10 split",
-    )
-    parser.add_argument("--folds", type=positive, metavar="N", help="run the first N folds only")
-    parser.add_argument(
-        "--no-attributes",
-        dest="attributes",
-        action="store_const",
-        const=False,
-        help="for TU data sets: use the nodes' labels only, not their real-valued attributes",
-    )
-    parser.add_argument(
-        "--vectors",
-        metavar="FILE_OR_MODEL",
-        help="for 20News and MRD: a GloVe-format file or a Hugging Face model",
-    )
-    add_training_options(parser)
-    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+from .options import chosen_settings
 
 
 def evaluate(args: argparse.Namespace, shared: bool = False, **options: Any) -> dict[str, Any]:
