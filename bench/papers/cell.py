@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from gsl_models.models import find_model
-from gsl_models.settings import Settings
+from gsl_models.models.settings import Settings
 
 CITATIONS = ("Cora", "CiteSeer", "PubMed", "CoraFull")
 TABULAR = ("Wine", "Cancer", "Digits")

@@ -17,7 +17,7 @@ import torch_geometric
 from filelock import FileLock
 
 import gsl_kernels as gk
-from gsl_models.files import atomic_write
+from gsl_models.data.files import atomic_write
 from gsl_models.models import find_model
 
 from .cell import Cell, Record, Run

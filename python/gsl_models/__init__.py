@@ -33,8 +33,8 @@ if TYPE_CHECKING:
     from . import plots
     from .data.text import documents, vocabulary
     from .models import DGSLN, GCN, IDGL
+    from .models.settings import Settings
     from .nn import GraphLearner, GSLConv, GSLPool, Regularizer, WithLearnedGraph
-    from .settings import Settings
     from .tables import fit_table
     from .training import Checkpoint, Result, fit, load
     from .training.convergence import convergence
@@ -43,7 +43,7 @@ _NAMES = {
     ".data.text": ("documents", "vocabulary"),
     ".models": ("DGSLN", "GCN", "IDGL"),
     ".nn": ("GraphLearner", "GSLConv", "GSLPool", "Regularizer", "WithLearnedGraph"),
-    ".settings": ("Settings",),
+    ".models.settings": ("Settings",),
     ".tables": ("fit_table",),
     ".training": ("Checkpoint", "Result", "fit", "load"),
     ".training.convergence": ("convergence",),

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from .features import dropout, to_dense
+from .data.features import dropout, to_dense
 from .models.base import Criterion, Output
 from .models.idgl import IDGL, IDGLOutput
 from .nn import State

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import normalize
 
 import gsl_kernels as gk
-from gsl_models.features import to_csr
+from gsl_models.data.features import to_csr
 from gsl_models.nn import Context, State
 
 from . import dense

@@ -9,8 +9,7 @@ import torch
 from torch_geometric.data import Batch, Data
 
 import gsl_models as gm
-from gsl_models import features
-from gsl_models.data import GraphSet, load_dataset, tu
+from gsl_models.data import GraphSet, features, load_dataset, tu
 from gsl_models.data.perturb import perturb
 from gsl_models.data.splits import random_split, stratified_folds
 

@@ -10,7 +10,7 @@ import torch
 from torch_geometric.data import Batch, Data
 
 import gsl_models as gm
-from gsl_models import features
+from gsl_models.data import features
 from gsl_models.models import GCN, MODELS, ModelSpec
 from gsl_models.models.stack import StackSettings
 from gsl_models.training import Callback

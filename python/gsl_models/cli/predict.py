@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from ..files import atomic_write
+from ..data.files import atomic_write
 from ..tables import TableResult
 from ..training import load
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from ..features import to_dense
+from .features import to_dense
 
 MAX_DEGREE = 63
 

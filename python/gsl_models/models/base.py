@@ -10,10 +10,9 @@ from torch_geometric.data import Data
 
 import gsl_kernels as gk
 
-from .. import features
-from ..data import GraphSet
+from ..data import GraphSet, features
 from ..nn import State
-from ..settings import Settings
+from .settings import Settings
 
 
 @dataclass(frozen=True)

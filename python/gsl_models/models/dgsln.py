@@ -11,11 +11,11 @@ from torch_geometric.data import Data
 import gsl_kernels as gk
 
 from ..data import GraphSet
-from ..features import dropout
+from ..data.features import dropout
 from ..nn import Context, GraphLearner, GSLConv, GSLPool, Regularizer, State
-from ..settings import added, bounded
 from .base import Output, Shape
 from .registry import ModelSpec, register
+from .settings import added, bounded
 from .stack import PoolSettings, Stack, StackSettings, head, layer_widths
 from .stack_presets import DGSLN_START, DGSLN_WINNERS, GRAPH_TASK, Presets, searched
 

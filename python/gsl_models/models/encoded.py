@@ -9,15 +9,15 @@ from torch_geometric.data import Data
 
 import gsl_kernels as gk
 
-from ..features import dropout, matmul
+from ..data.features import dropout, matmul
 from ..nn import Layout, State, max_pool
 from ..nn.conv import gcn_norm
 from ..nn.initial import nearest_graph
 from ..nn.segments import positions
 from ..nn.text import TextEncoder
-from ..settings import Settings, bounded
 from .base import Model, Output, Shape
 from .registry import ModelSpec, register
+from .settings import Settings, bounded
 
 
 @dataclass(frozen=True)

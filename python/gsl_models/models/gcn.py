@@ -3,7 +3,7 @@
 from torch import nn
 from torch_geometric.data import Data
 
-from ..features import dropout
+from ..data.features import dropout
 from ..nn import GCNLayer, State
 from ..nn.conv import with_norm
 from .base import Output, Shape

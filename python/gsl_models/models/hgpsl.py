@@ -12,10 +12,10 @@ import gsl_kernels as gk
 from ..nn import GCNLayer, Layout, State, readout
 from ..nn.conv import gcn_norm
 from ..nn.pool import best_nodes
-from ..nn.sparsify import rescored_sparsemax, whole_rows
-from ..settings import bounded
+from ..nn.whole_rows import rescored_sparsemax, whole_rows
 from .base import Model, Output, Shape
 from .registry import ModelSpec, register
+from .settings import bounded
 from .stack import PoolSettings, head, layer_widths
 from .stack_presets import POOLING
 

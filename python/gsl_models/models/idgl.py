@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import gsl_kernels as gk
 
-from ..features import dropout, is_sparse
+from ..data.features import dropout, is_sparse
 from ..nn import Layout, State
 from ..nn.blocks import Blocks, worth_keeping
 from ..nn.factored import Factored

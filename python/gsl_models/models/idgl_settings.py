@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..settings import bounded
 from .encoded import TRAINING, KNNSettings
+from .settings import bounded
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..settings import Settings, unknown
+from ..nn.choices import unknown
 from .base import Model, Shape
+from .settings import Settings
 
 _AUTOMATIC = ("node", "graph", "no-edges")
 

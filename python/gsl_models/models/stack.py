@@ -13,8 +13,8 @@ import gsl_kernels as gk
 from ..data import GraphSet
 from ..nn import Layout, readout
 from ..nn.norm import BatchNorm
-from ..settings import Settings, added, bounded
 from .base import Model, Shape
+from .settings import Settings, added, bounded
 
 
 @dataclass(frozen=True)

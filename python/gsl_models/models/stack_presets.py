@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..settings import Settings
+from .settings import Settings
 
 Presets = dict[str, dict[str, Any]]
 

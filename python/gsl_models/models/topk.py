@@ -9,12 +9,12 @@ from torch_geometric.data import Data
 
 import gsl_kernels as gk
 
-from ..features import dropout, to_dense
+from ..data.features import dropout, to_dense
 from ..nn import State
 from ..nn.gates import Fusion
-from ..settings import Settings, bounded
 from .base import Model, Output, Shape
 from .registry import ModelSpec, register
+from .settings import Settings, bounded
 
 
 @dataclass(frozen=True)

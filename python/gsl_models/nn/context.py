@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..features import is_sparse, matmul, to_csr, unit_norm, with_values
+from ..data.features import is_sparse, matmul, to_csr, unit_norm, with_values
 from .conv import gcn_norm
 from .state import State
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 import gsl_kernels as gk
 
-from ..features import matmul, to_dense
-from ..settings import unknown
+from ..data.features import matmul, to_dense
+from .choices import unknown
 from .learner import GraphLearner
 from .messages import weighted_messages
 from .state import Layout, State

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 import gsl_kernels as gk
 
-from ..features import matmul
-from ..settings import unknown
+from ..data.features import matmul
+from .choices import unknown
 
 FUSIONS = ("scalar", "feature", "node", "average", "learned")
 

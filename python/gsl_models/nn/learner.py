@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 import gsl_kernels as gk
 
-from ..features import matmul, to_dense
-from ..settings import unknown
+from ..data.features import matmul, to_dense
+from .choices import unknown
 from .gates import Fusion
 from .regularizer import Regularizer
-from .sparsify import full_softmax, full_sparsemax
 from .state import Layout, State
+from .whole_rows import full_softmax, full_sparsemax
 
 SCORES: dict[str, Callable[[int], str | gk.scores.Score]] = {
     "additive": gk.scores.Additive,

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gsl_kernels as gk
 
-from ..features import is_sparse
+from ..data.features import is_sparse
 from .blocks import Blocks, squared_distances
 from .factored import Factored
 from .rows import Moments, moments

@@ -11,7 +11,7 @@ from torch_geometric.nn import MessagePassing
 
 import gsl_kernels as gk
 
-from ..features import to_dense
+from ..data.features import to_dense
 from .learner import GraphLearner
 from .state import identity_graph
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 import gsl_kernels as gk
 
-from ..features import to_dense
+from ..data.features import to_dense
 from .learner import GraphLearner
 from .state import Layout, State
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 import gsl_kernels as gk
 
-from ..features import to_dense
-from ..settings import unknown
+from ..data.features import to_dense
+from .choices import unknown
 from .state import Layout
 
 DIVERGENCES = ("squared", "kl")

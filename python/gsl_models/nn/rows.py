@@ -5,7 +5,7 @@ from torch import Tensor
 
 import gsl_kernels as gk
 
-from ..features import is_sparse, to_csr
+from ..data.features import is_sparse, to_csr
 
 Moments = tuple[Tensor, Tensor | gk.Graph]
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..features import dropout
+from ..data.features import dropout
 from .segments import positions
 from .state import Layout
 

@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from ..files import atomic_write
+from ..data.files import atomic_write
 
 
 class NoMatplotlibError(ImportError):

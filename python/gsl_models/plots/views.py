@@ -8,7 +8,7 @@ from torch_geometric.data import Data
 
 import gsl_kernels as gk
 
-from ..features import to_dense
+from ..data.features import to_dense
 from ..training import Result
 
 STRONGEST = 20

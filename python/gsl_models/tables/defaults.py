@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..models import ModelSpec
-from ..settings import Settings
+from ..models.settings import Settings
 
 DEFAULT_MODEL = "topk"
 

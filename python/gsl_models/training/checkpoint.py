@@ -9,7 +9,7 @@ from time import monotonic
 import torch
 from torch import Tensor
 
-from .. import features
+from ..data import features
 from .loop import Callback, Trainer
 from .storage import read_file, write_file
 

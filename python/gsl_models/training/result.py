@@ -12,10 +12,9 @@ from torch_geometric.data import Data
 
 import gsl_kernels as gk
 
-from .. import features
-from ..data import GraphSet, Split
+from ..data import GraphSet, Split, features
 from ..models import Model, Output, Shape, find_model
-from ..settings import Settings
+from ..models.settings import Settings
 from .storage import read_file, write_file
 from .tasks import checked_data
 

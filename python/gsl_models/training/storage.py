@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..files import atomic_write
+from ..data.files import atomic_write
 
 _UNREADABLE = (
     *(pickle.UnpicklingError, zipfile.BadZipFile),

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from .. import features
+from ..data import features
 from ..data.graphs import GraphSet, degree_features
 from ..data.perturb import perturb
 from ..data.splits import Split, is_labelled, node_split, random_split
 from ..models import Model, Shape
+from ..models.settings import Settings
 from ..nn import State
-from ..settings import Settings
 
 
 class Batch(NamedTuple):

@@ -1,12 +1,13 @@
 """The settings that every model shares, and the checks on any settings dataclass."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from difflib import get_close_matches
 from functools import cache
 from math import inf, isfinite
 from numbers import Integral, Real
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+
+from ..nn.choices import unknown
 
 S = TypeVar("S", bound="Settings")
 _KINDS = {int: "an integer", float: "a number", bool: "true or false", str: "text"}
@@ -21,13 +22,6 @@ def bounded(default: Any, low: float = 0, high: float = inf) -> Any:
 def added(default: Any, low: float = -inf, high: float = inf) -> Any:
     """A field that is newer than format version 1. Its default must behave as its absence did."""
     return field(default=default, metadata={"range": (low, high), "added": True})
-
-
-def unknown(kind: str, name: object, known: Collection[str]) -> ValueError:
-    """The error for a name that is not among `known`."""
-    close = get_close_matches(str(name), list(known), 1)
-    hint = f" Did you mean {close[0]!r}?" if close else ""
-    return ValueError(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(known)}")
 
 
 def _plain(name: str, value: Any, hint: Any) -> Any:
