@@ -1,5 +1,6 @@
 """Saved models and checkpoints."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -115,3 +116,18 @@ def test_an_interrupted_run_resumes_to_the_same_model(fitted, table, tmp_path, m
     resumed = gm.fit_table(table, "kind", **options)
     assert epochs[stop] == epochs[stop - 1] > 0
     assert torch.equal(resumed.predict(), fitted.predict())
+
+
+@pytest.mark.parametrize("label", ["kind", "price"])
+@pytest.mark.parametrize("rows", ["old rows", "new rows"])
+def test_version_1_columns_are_read_as_they_were(label, rows, tmp_path):
+    """Dates, units, codes, percentages, currencies and -999, with the predictions of 0.1.0."""
+    saved = json.loads(VERSION_1.with_name("version1-columns.json").read_text("utf-8"))
+    result = gm.load(VERSION_1.with_name(f"version1-columns-{label}.pt"))
+    result.save(tmp_path / "again.pt")
+    path = samples.write(tmp_path / "t.csv", [saved[rows], *zip(*saved[rows].values())])  # noqa: B905
+    for model in (result, gm.load(tmp_path / "again.pt")):
+        for table in (saved[rows], path):
+            assert model.predict(table)[:, 0].tolist() == pytest.approx(
+                saved[label][rows], abs=1e-4
+            )
