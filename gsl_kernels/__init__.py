@@ -1,14 +1,15 @@
 """Exact top-k over all pairs of nodes, with gradients, and without the n×m matrix."""
 
 from . import distributed, scores
-from .attention import SparseTopKAttention, topk_attention
 from .backends import available_backends
-from .graph import Graph, evaluate, threshold_graph
-from .integrations.knn import knn, knn_graph
+from .graph import Graph, evaluate
 from .integrations.multihead import TopKMultiheadAttention
-from .sampling import lowest_degree_nodes
-from .selection import TopK, edge_scores, topk
-from .ties import topk_graph
+from .ops.attention import SparseTopKAttention, topk_attention
+from .ops.knn import knn, knn_graph
+from .ops.sampling import lowest_degree_nodes
+from .ops.threshold import threshold_graph
+from .ops.topk import TopK, edge_scores, topk
+from .ops.topk_graph import topk_graph
 
 __version__ = "0.1.0"
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._unit import unit_rows_formula
-from ._weights import activate
+from .backends.weights import activate
+from .primitives.unit_rows import unit_rows_formula
 from .scores import Score
 
 

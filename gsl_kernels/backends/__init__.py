@@ -1,4 +1,4 @@
-"""The choice of back end. `base` says what each one implements."""
+"""The choice of back end. `contracts` says what each one implements."""
 
 from functools import cache
 from importlib import import_module
@@ -7,7 +7,7 @@ from typing import cast
 
 import torch
 
-from .base import Backend
+from .contracts import Backend
 
 NAMES = ("auto", "cpu", "triton", "cuda", "chunked")
 
@@ -56,5 +56,11 @@ def resolve(name: str, device: torch.device) -> Backend:
 
 
 def available_backends() -> dict[str, str]:
-    """Each back end of this installation, with a line on what it runs on."""
+    """Each back end of this installation, with a line on what it runs on.
+
+    Example:
+        >>> import gsl_kernels as gk
+        >>> gk.available_backends()["chunked"]
+        'plain torch in chunks, on any device'
+    """
     return {name: _load(name).describe() for name in NAMES[1:] if not _missing(name)}

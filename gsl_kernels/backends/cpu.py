@@ -11,11 +11,11 @@ import _gsl_kernels as native
 import torch
 from torch import Tensor
 
-from .._checks import accumulator, cast, check_choice
-from .._sparse import Sparse
-from ..tiles.program import MAX_ARRAYS
-from .base import Edges, Selection, Sweep, mask_layout
+from .contracts import Edges, Selection, SweepJob, mask_layout
 from .cpu_program import step_table
+from .csr import CSR
+from .dtypes import accumulator, cast
+from .opcodes import MAX_ARRAYS
 
 # The enums of csrc/common/score.h.
 PAIRS = {"dot": 0, "l2": 1, "l1": 2, "none": 3}
@@ -30,7 +30,8 @@ def instruction_sets() -> list[str]:
 
 def use_instruction_set(name: str) -> None:
     """Switches the whole process to one of `instruction_sets()`."""
-    check_choice("the instruction set", name, instruction_sets())
+    if name not in instruction_sets():
+        raise ValueError(f"the instruction set must be one of {instruction_sets()}, got {name!r}")
     native.use_instruction_set(name)
 
 
@@ -49,7 +50,7 @@ def plain(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return None if x is None else cast(x, dtype).contiguous()
 
 
-def select(job: Selection, *sparse: Sparse) -> tuple[Tensor, Tensor, Tensor | None]:
+def select(job: Selection) -> tuple[Tensor, Tensor, Tensor | None]:
     # On a graph of 30 nodes each call here costs about as much as the kernel, so there are few.
     dtype, (*lead, s, d), (*key_lead, m, _) = (
         accumulator(job.query.dtype),
@@ -72,7 +73,7 @@ def select(job: Selection, *sparse: Sparse) -> tuple[Tensor, Tensor, Tensor | No
         *(plain(job.spans, torch.int64), *mask, float(job.scale), float(job.slope)),
         *(job.exclude_self, values, indices, weights),
     )
-    if sparse:  # a query and a key, in place of the job's
+    if sparse := job.sparse:
         arrays = [x.contiguous() for side in sparse for x in side[:3]]
         fields = (*fields, *arrays, sparse[0].width)
     (native.select_sparse if sparse else native.select)(fields, torch.get_num_threads())
@@ -128,7 +129,7 @@ def unit_rows(x: Tensor, out: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def sparse_products(
-    query: Sparse, key: Sparse, row: Tensor, col: Tensor, weight: Tensor | None
+    query: CSR, key: CSR, row: Tensor, col: Tensor, weight: Tensor | None
 ) -> Tensor:
     dtype = query.values.dtype
     index = [plain(x, torch.int64) for x in (row, col)]
@@ -142,7 +143,7 @@ def sparse_products(
     return out
 
 
-def sweep(job: Sweep) -> None:
+def sweep(job: SweepJob) -> None:
     widths = (x.shape[1] if x.dim() == 2 else -(x.dtype == torch.bool) for x in job.tensors)
     steps, tiles = step_table(job.program, tuple(widths))
     sizes = torch.frombuffer(array("q", [*(x.numel() for x in job.tensors), 0]), dtype=torch.int64)

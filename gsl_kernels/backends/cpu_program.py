@@ -1,4 +1,4 @@
-"""A program of `tiles` as the table of `Step`s in `csrc/cpu/api.h`."""
+"""A tile program as the table of `Step`s in `csrc/cpu/api.h`."""
 
 import struct
 from functools import lru_cache
@@ -6,14 +6,11 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ..tiles.formula import OUTPUTS
-from ..tiles.program import Program
+from .opcodes import OPCODES, OUTPUTS, Program, of_kind
 
-_OPS = (
-    *("number", "row", "row_id", "col", "col_id", "dot", "l2", "l1", "sparse_dot", "edges"),
-    *("matrix", "flags", "add", "mul", "exp", "above", "kept", "within", *OUTPUTS),
-)
-_ROW_WISE, _COL_WISE = ("number", "row", "row_id"), ("col", "col_id")
+_OPS = list(OPCODES)
+_OPS.insert(_OPS.index("matrix") + 1, "flags")  # a matrix of booleans
+_ROW_WISE, _COL_WISE = of_kind("row"), of_kind("col")
 
 
 def _assign_tiles(program: Program) -> list[int]:

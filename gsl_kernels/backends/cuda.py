@@ -13,9 +13,8 @@ import _gsl_kernels_cuda as native
 import torch
 from torch import Tensor
 
-from .._sparse import Sparse
 from . import triton
-from .base import Edges, Selection
+from .contracts import Edges, Selection
 from .cpu import DTYPES, PAIRS
 from .triton import edge_pairs, operands, screen, sparse_products, sweep, tuning
 from .triton.job import Job
@@ -56,10 +55,10 @@ def _run(kernel: Callable[[bytes], None], device: torch.device, *fields: int | f
         kernel(struct.pack(f"qQ{layout}", *stream, *fields))
 
 
-def select(selection: Selection, *sparse: Sparse) -> tuple[Tensor, Tensor, Tensor | None]:
+def select(selection: Selection) -> tuple[Tensor, Tensor, Tensor | None]:
     fits = selection.query.shape[-1] <= MAX_FEATURES and selection.k <= MAX_KEPT
-    if sparse or not (fits and screen.applies(selection)):
-        return triton.select(selection, *sparse)
+    if selection.sparse or not (fits and screen.applies(selection)):
+        return triton.select(selection)
     job = Job(selection, tuning.current(selection.query.device))
     job.tile_by(_BLOCK_ROWS)
     splits = job.splits(_BLOCK_ROWS)

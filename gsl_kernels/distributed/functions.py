@@ -1,6 +1,7 @@
 """Select and aggregate on a ring. Each backward pass sends the blocks round once more."""
 
 from collections.abc import Sequence
+from itertools import compress
 from math import inf
 from typing import Any, NamedTuple
 
@@ -9,9 +10,9 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
-from .._products import aggregate, edge_pairs, ones_column, pair_gradients
-from .._select import select
-from ..backends.base import Edges, Selection
+from ..backends.contracts import Edges, Selection
+from ..primitives.edges import aggregate, edge_pairs, ones_column, pair_gradients
+from ..primitives.select import run_selection
 from .merge import merge_into
 from .ring import Ring
 
@@ -79,7 +80,7 @@ class RingSelect(Function):
             own = search.against(
                 start, keys, None if key_bias is None else bias[..., 0], graphs.flatten()
             )
-            ranks, at, _ = select(own, search.backend)
+            ranks, at, _ = run_selection(own, search.backend)
             if not best:
                 missing = (0, job.k - at.shape[-1])
                 at = torch.where(at < 0, at, at + start)
@@ -102,7 +103,8 @@ class RingSelect(Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         query, key, weight, indices = ctx.saved_tensors
-        _, *needs, needs_bias = ctx.needs_input_grad
+        _, *wanted, needs_bias = ctx.needs_input_grad
+        needs = set(compress(("query", "key", "weight"), wanted))
         grad, grad_query, grad_weight = grad.contiguous(), None, None
 
         def visit(start: int, block: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -110,16 +112,18 @@ class RingSelect(Function):
             (keys,), backend = block, ctx.backend
             edges = _edges_into(indices, start, keys)
             parts = pair_gradients(ctx.pair, grad, query, keys, weight, edges, needs, backend)
-            grad_query, grad_weight = _add(grad_query, parts[0]), _add(grad_weight, parts[2])
+            grad_query = _add(grad_query, parts.get("query"))
+            grad_weight = _add(grad_weight, parts.get("weight"))
             grad_bias = nothing = keys.new_empty((*keys.shape[:-1], 0))
             if needs_bias:
                 ones = ones_column(grad, edges)
                 grad_bias = aggregate(grad, ones, edges, keys.shape[:-1], backend, True)
-            return nothing if parts[1] is None else parts[1], grad_bias
+            grad_keys = parts.get("key")
+            return nothing if grad_keys is None else grad_keys, grad_bias
 
         grad_key, grad_bias = ctx.ring.circulate((key,), visit)
         grad_bias = grad_bias[..., 0] if needs_bias else None
-        return None, grad_query, grad_key if needs[1] else None, grad_weight, grad_bias
+        return None, grad_query, grad_key if "key" in needs else None, grad_weight, grad_bias
 
 
 class RingAggregate(Function):
@@ -154,7 +158,7 @@ class RingAggregate(Function):
             (values,), backend = block, ctx.backend
             edges = _edges_into(indices, start, values)
             if needs_weights:
-                part = edge_pairs("dot", grad, values, None, edges, backend)
+                part = edge_pairs("dot", grad, values, None, *edges, backend)
                 grad_weights = _add(grad_weights, part)
             if not needs_value:
                 return ()

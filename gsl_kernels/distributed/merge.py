@@ -5,7 +5,7 @@ from math import inf
 import torch
 from torch import Tensor
 
-from ..selection import topk
+from ..ops.topk import topk
 
 ENTRIES = 1 << 17
 """Of one list, merged at a time: the temporaries stay in cache."""

@@ -3,18 +3,19 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
-from math import inf
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _checks as checks
-from .. import _weights, backends
-from .._indices import check_batch
-from .._lowering import Scope, align_heads, check_operands, plan
+from .. import backends
+from ..backends import weights as _weights
+from ..backends.dtypes import cast
+from ..ops.topk import TopK
+from ..primitives import checks
+from ..primitives.indices import check_batch
+from ..primitives.lowering import Scope, align_heads, check_operands, plan
 from ..scores import Score
-from ..selection import TopK
 from .functions import RingAggregate, RingSelect, Search
 from .ring import Ring, agree
 
@@ -118,12 +119,7 @@ def _search(
     first = sum(queries[: ring.rank])
     search = Search(ring, ranking, first, scope.is_causal, batch, key_batch, backend)
     z, indices = RingSelect.apply(search, job.query, job.key, job.weight, job.key_bias)
-    padding = indices < 0
-    z = z.masked_fill(padding, 0)
-    if job.query_bias is not None:
-        z = z + job.query_bias[..., None]
-    z = z * (job.scale if job.row_scale is None else job.row_scale[..., None])
-    return _weights.activate(z, job.slope).masked_fill(padding, -inf), indices, ring, aligned
+    return _weights.final_scores(job, z, indices < 0), indices, ring, aligned
 
 
 def _check_attention(
@@ -195,7 +191,7 @@ def topk_attention(
     if dropout_p > 0:
         weights = torch.nn.functional.dropout(weights, dropout_p)
     out = RingAggregate.apply(ring, weights, indices, aligned[2], backend)
-    return checks.cast(out, checks.autocast_dtype(query) or query.dtype)
+    return cast(out, checks.autocast_dtype(query) or query.dtype)
 
 
 def aggregate(
@@ -230,4 +226,4 @@ def aggregate(
             f"indices must be below the {sum(sizes)} rows of value, got {max(highest)}"
         )
     out = RingAggregate.apply(Ring(group, sizes), weights, indices.long(), value, backend)
-    return checks.cast(out, value.dtype)
+    return cast(out, value.dtype)

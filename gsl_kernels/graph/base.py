@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from .. import _checks as checks
 from .. import backends
-from .._checks import FLOATS, INTEGERS, cast
-from .._indices import checked_index
-from .._sparse import Sparse, as_sparse, check_sparse, is_sparse
+from ..backends.contracts import heads
+from ..backends.csr import CSR
+from ..backends.dtypes import accumulator, cast
+from ..primitives import checks
+from ..primitives.checks import FLOATS, INTEGERS
+from ..primitives.indices import checked_index
+from ..primitives.sparse import as_sparse, check_sparse, is_sparse
 
 if TYPE_CHECKING:
     from .requests import Lazy
@@ -33,7 +37,7 @@ class Graph(ABC):
     """A weighted n×m matrix A whose row i lists the neighbours that node i aggregates.
 
     It holds no padding, duplicate edges add up, and every method is differentiable in the
-    weights. No method changes the graph.
+    weights. A graph never changes: it shares no memory with the tensors that it takes or gives.
     """
 
     shape: tuple[int, int]
@@ -68,8 +72,8 @@ class Graph(ABC):
         )
         row = checked_index(edge_index[1], "edge_index", 0, n, False)
         col = checked_index(edge_index[0], "edge_index", 0, m, False)
-        weight = cast(edge_weight, checks.accumulator(edge_weight.dtype))
-        return StoredGraph(row, col, weight, (n, m), False, backend)
+        weight = edge_weight.to(accumulator(edge_weight.dtype), copy=True)
+        return StoredGraph(row, col, weight, (n, m), 2, backend)
 
     @property
     @abstractmethod
@@ -158,7 +162,7 @@ class Graph(ABC):
         if max_edges is not None:
             max_edges = checks.check_count("max_edges", max_edges, 0)
         graph = self._listed(max_edges)
-        return torch.stack((graph.col, graph.row)), graph.weight
+        return torch.stack((graph.col, graph.row)), graph.weight.clone()
 
     def to_dense(self) -> Tensor:
         """The n×m matrix, for small graphs."""
@@ -172,20 +176,24 @@ class Graph(ABC):
         index, weight = (x.detach().cpu().numpy() for x in self.to_edge_index(max_edges))
         return csr_matrix((weight, (index[1], index[0])), shape=self.shape)
 
+    def _form(self) -> tuple[Any, ...]:
+        """Equal for graphs that can share a pass. A traced size has no hash, but it has a name."""
+        return *map(str, self.shape), self.dtype, self.device
+
     def _widen(self, x: Tensor) -> Tensor:
         return cast(x, torch.float64) if self.dtype == torch.float64 else x
 
     def _factor_of_product(self, x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
         """`x` as a matrix, and the shape of `A @ x`."""
         checks.check_tensor("x", x, FLOATS, self.device)
-        (n, m), blocks = self.shape, max(x.shape[:-2].numel(), 1)
+        (n, m), blocks = self.shape, torch.sym_max(heads(x), 1)
         matrix = x[:, None] if x.dim() == 1 else x
-        if x.dim() == 0 or matrix.shape[:-1].numel() != m or n % blocks:
+        if x.dim() == 0 or prod(matrix.shape[:-1]) != m or n % blocks:
             raise ValueError(f"x must have the graph's {m} columns as rows, got {list(x.shape)}")
         shape = (n,) if x.dim() == 1 else (*x.shape[:-2], n // blocks, x.shape[-1])
         return self._widen(matrix.flatten(0, -2)), shape
 
-    def _signal(self, x: Tensor) -> Tensor | Sparse:
+    def _signal(self, x: Tensor) -> Tensor | CSR:
         """The argument of `smoothness` as a matrix."""
         self._check_square("smoothness")
         if is_sparse(x):
@@ -193,7 +201,7 @@ class Graph(ABC):
         else:
             checks.check_features("x", x)
             checks.check_tensor("x", x, FLOATS, self.device)
-        if x.shape[:-1].numel() != self.shape[0]:
+        if prod(x.shape[:-1]) != self.shape[0]:
             raise ValueError(f"x must have the graph's {self.shape[0]} rows, got {list(x.shape)}")
         return as_sparse("x", x) if is_sparse(x) else self._widen(x.flatten(0, -2))
 
@@ -243,7 +251,7 @@ class Graph(ABC):
     def _subgraph(self, nodes: Tensor) -> Graph: ...
 
     @abstractmethod
-    def _smoothness(self, x: Tensor | Sparse) -> Tensor: ...
+    def _smoothness(self, x: Tensor | CSR) -> Tensor: ...
 
     @abstractmethod
     def _topk(self, k: int) -> Graph: ...

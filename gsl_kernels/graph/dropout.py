@@ -6,14 +6,14 @@ Entry (i, j) is kept when `mix(row_key[i] + col_key[j]) >= p·2³²`, in 32-bit 
 import torch
 from torch import Tensor
 
-from ..tiles import formula as f
-from ..tiles.entrywise import LOW, mix
+from ..backends.entrywise import LOW, mix
+from ..formula import nodes as f
 
 
 def entry_keys(seed: int, shape: tuple[int, int], device: torch.device) -> tuple[Tensor, Tensor]:
     """A pseudo-random 32-bit key for each row and for each column."""
     low, high = seed & LOW, (seed >> 32) & LOW
-    keys = mix(mix(mix(torch.arange(1, 2 * max(shape) + 1, device=device)) ^ low) + high)
+    keys = mix(mix(mix(torch.arange(1, 2 * torch.sym_max(*shape) + 1, device=device)) ^ low) + high)
     return keys[0::2][: shape[0]], keys[1::2][: shape[1]]
 
 

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks import cast
-from .._sparse import Sparse
-from ..tiles import formula as f
-from ..tiles.formula import Node
-from ..tiles.sweep import Grid, sweep
+from ..backends.csr import CSR
+from ..backends.dtypes import cast
+from ..formula import nodes as f
+from ..formula.nodes import Node
+from ..formula.program import shared
+from ..formula.sweep import Grid, sweep
+from ..primitives.registration import has_values
 from . import dropout, listing
 from .base import Factor, Graph
 from .listing import Term
@@ -59,14 +61,16 @@ class ImplicitGraph(Graph):
     def _multiply(self, x: Tensor) -> Tensor:
         return answer([(self, "_multiply", (x,))])[0]
 
-    def _smoothness(self, x: Tensor | Sparse) -> Tensor:
+    def _smoothness(self, x: Tensor | CSR) -> Tensor:
         return answer([(self, "_smoothness", (x,))])[0]
 
     def _add(self, other: Graph) -> Graph:
         own = self._widened(other.dtype)
         if isinstance(other, ImplicitGraph):
             other = other._widened(own.dtype)
-            own = ImplicitGraph(own.terms + other.terms, own.grid.union(other.grid), own.stored)
+            own = ImplicitGraph(
+                _merged(own.terms + other.terms), own.grid.union(other.grid), own.stored
+            )
             return own if other.stored is None else own._add(other.stored)
         assert isinstance(other, StoredGraph)
         return replace(own, stored=other if own.stored is None else own.stored.joined(other))
@@ -89,12 +93,16 @@ class ImplicitGraph(Graph):
 
     def _subgraph(self, nodes: Tensor) -> Graph:
         reaches = (self.grid.reach, self.grid.col_reach)
-        ascending = any(x is not None for x in reaches) and bool((nodes[1:] > nodes[:-1]).all())
+        ascending = (
+            any(x is not None for x in reaches)
+            and has_values(nodes)
+            and bool((nodes[1:] > nodes[:-1]).all())
+        )
         reach, col_reach = (
             torch.searchsorted(nodes, x[:, nodes]) if ascending and x is not None else None
             for x in reaches
         )
-        grid = self.grid._replace(shape=(len(nodes), len(nodes)), reach=reach, col_reach=col_reach)
+        grid = self.grid._replace(shape=(nodes.shape[0],) * 2, reach=reach, col_reach=col_reach)
         stored = self._on_stored(lambda part: part._subgraph(nodes))
         return self._rewritten(f.taker(nodes, nodes), grid, stored)
 
@@ -111,7 +119,7 @@ class ImplicitGraph(Graph):
         whole, grid = self._whole()
         row, col, _ = listing.best_entries(whole, grid, k)
         (weight,) = listing.sample([f.mul(*whole)], row, col, grid)
-        return StoredGraph(row, col, weight, grid.shape, True, grid.backend)
+        return StoredGraph(row, col, weight, grid.shape, 1, grid.backend)
 
     def _listed(self, max_edges: int | None) -> StoredGraph:
         max_edges = listing.MAX_EDGES if max_edges is None else max_edges
@@ -163,6 +171,20 @@ class ImplicitGraph(Graph):
         return whole, self.grid.union(listing.edge_grid(edges, self.grid))
 
 
+def _merged(terms: tuple[Term, ...]) -> tuple[Term, ...]:
+    """Adds up terms that keep the same entries, once there are enough to repay looking for them.
+
+    Otherwise `g + g.T` in a loop would double the formula each time.
+    """
+    if len(terms) <= 4:
+        return terms
+    nodes, merged = shared([node for term in terms for node in term]), dict[int, Term]()
+    for keep, value in zip(nodes[::2], nodes[1::2], strict=True):
+        earlier = merged.get(id(keep))
+        merged[id(keep)] = Term(keep, value if earlier is None else f.add(earlier.value, value))
+    return tuple(merged.values())
+
+
 def graph_of(term: Term, grid: Grid, work: int, store: bool | None) -> Graph:
     """A term as a stored or an implicit graph. `store` is that of `threshold_graph`."""
     if store:
@@ -171,7 +193,7 @@ def graph_of(term: Term, grid: Grid, work: int, store: bool | None) -> Graph:
     return stored or ImplicitGraph((term,), grid)
 
 
-def _half_distances(x: Tensor | Sparse, dtype: torch.dtype) -> tuple[Node, float]:
+def _half_distances(x: Tensor | CSR, dtype: torch.dtype) -> tuple[Node, float]:
     """`½‖x_i - x_j‖²`, as a formula and a factor on it."""
     if isinstance(x, Tensor):
         x = cast(x, dtype)
@@ -205,7 +227,7 @@ def answer(calls: Sequence[Call]) -> list[Tensor]:
             output = f.row_sums(f.mul(tile, gaps))
         else:
             output = Node("sum", (tile, tile if method == "squared_norm" else f.ONE))
-        together = graph.shape, graph.dtype, graph.device, grid.backend
+        together = graph._form(), grid.backend
         passes.setdefault(together, []).append((i, output, factor, grid))
     for members in passes.values():
         places, outputs, factors, grids = zip(*members, strict=True)

@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._products import edge_pairs
-from .._sparse import edge_products, offsets
-from ..backends.base import Edges
-from ..tiles import formula as f
-from ..tiles.entrywise import combine
-from ..tiles.formula import Node
-from ..tiles.sweep import Grid, sweep
+from ..backends.csr import offsets, sparse_sides
+from ..backends.entrywise import combine
+from ..backends.opcodes import PAIRS
+from ..formula import nodes as f
+from ..formula.nodes import Node
+from ..formula.program import flatten
+from ..formula.sweep import Grid, sweep
+from ..primitives.edges import edge_pairs
+from ..primitives.registration import has_values, refuse_export
+from ..primitives.sparse import edge_products
 from .base import check_edges
 from .stored import StoredGraph
 
@@ -43,6 +46,7 @@ class Term(NamedTuple):
 @torch.no_grad()
 def count(keep: Node, grid: Grid, max_edges: int | None = None) -> Tensor:
     """The entries in each row."""
+    refuse_export("listing the edges of an implicit graph")
     (counts,) = sweep([Node("count", (keep,))], grid)
     if max_edges is not None:
         check_edges(int(counts.sum()), max_edges)
@@ -55,9 +59,10 @@ def if_sparse(term: Term, grid: Grid, work: int) -> StoredGraph | None:
     `work` is the cost of a score in multiply-adds.
     """
     n, m = grid.shape
-    if n < 8 * _SAMPLE or m < _SAMPLE or grid.like.is_meta:
+    if torch.compiler.is_compiling() or n < 8 * _SAMPLE or m < _SAMPLE:
         return None
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    inputs = [*flatten(term).data, *([] if grid.reach is None else [grid.reach])]
+    if not all(map(has_values, inputs)):
         return None  # a choice made on values cannot be traced or mapped
     pairs = n * m if grid.reach is None else int((grid.reach[1] - grid.reach[0]).sum())
     if pairs < 8 * _SAMPLE * m:  # the sample would cost a good part of a pass
@@ -91,6 +96,7 @@ def _list(term: Term, grid: Grid, counts: Tensor) -> tuple[Tensor, Tensor, Tenso
 @torch.no_grad()
 def _list_at_once(term: Term, grid: Grid, limit: float, room: int) -> Any:
     """`_list`, or None past `limit`. The pass that counts also lists, up to `room` for each row."""
+    refuse_export("store=True")
     n, device = grid.shape[0], grid.like.device
     room = min(room, grid.shape[1], STORED_EDGES // max(n, 1))
     like = grid.like.new_empty(n * room)
@@ -115,8 +121,11 @@ def _list_at_once(term: Term, grid: Grid, limit: float, room: int) -> Any:
 
 def _find_pair(node: Node) -> Node:
     """The pair on which a term's value is built, or 0."""
-    found = (_find_pair(arg) for arg in node.args)
-    return node if node.op in f.PAIRS else next((x for x in found if x is not f.ZERO), f.ZERO)
+
+    def visit(node: Node, found: list[Node]) -> Node:
+        return node if node.op in PAIRS else next((x for x in found if x is not f.ZERO), f.ZERO)
+
+    return f.fold(node, visit, {})
 
 
 def _pair_on_edges(node: Node, row: Tensor, col: Tensor, tiled: Tensor, backend: str) -> Tensor:
@@ -124,10 +133,10 @@ def _pair_on_edges(node: Node, row: Tensor, col: Tensor, tiled: Tensor, backend:
     if not torch.is_grad_enabled() or not any(x.requires_grad for x in node.data):
         return tiled
     if node.op == "sparse_dot":
-        sides = f.sparse_sides(node.data, node.number)
+        sides = sparse_sides(node.data, node.number)
         return edge_products(*sides, row, col, backend, known=tiled)
     query, key, weight, *_ = *node.data, None
-    again = edge_pairs(node.op, query, key, weight, Edges(row, col), backend).clone()
+    again = edge_pairs(node.op, query, key, weight, row, col, backend).clone()
     again.detach().copy_(tiled)  # the two differ in the order of their sums
     return again
 
@@ -145,22 +154,20 @@ def _stored(term: Term, grid: Grid, row: Tensor, col: Tensor, tiled: Tensor) -> 
     pair = _find_pair(term.value)
     done = {id(pair): _pair_on_edges(pair, row, col, tiled, grid.backend)}
 
-    def value(node: Node) -> Tensor:
-        if id(node) not in done:
-            if node.op in ("row", "col"):
-                done[id(node)] = node.data[0].index_select(0, row if node.op == "row" else col)
-            elif node.op == "matrix":
-                flat, rows, cols = node.data
-                done[id(node)] = flat.index_select(0, rows[row] + cols[col])
-            elif node.op == "number":
-                done[id(node)] = tiled.new_full((), node.number)
-            else:
-                args = [value(arg) for arg in node.args]
-                product = node.op == "mul"  # on kept entries there is nothing to absorb
-                done[id(node)] = args[0] * args[1] if product else combine(node, args, tiled.dtype)
-        return done[id(node)]
+    def visit(node: Node, args: list[Tensor]) -> Tensor:
+        if node.op in ("row", "col"):
+            return node.data[0].index_select(0, row if node.op == "row" else col)
+        if node.op == "matrix":
+            flat, rows, cols = node.data
+            return flat.index_select(0, rows[row] + cols[col])
+        if node.op == "number":
+            return tiled.new_full((), node.number)
+        if node.op == "mul":  # on kept entries there is nothing to absorb
+            return args[0] * args[1]
+        return combine(node.op, node.number, args, tiled.dtype)
 
-    return StoredGraph(row, col, value(term.value).expand_as(tiled), grid.shape, True, grid.backend)
+    weight = f.fold(term.value, visit, done).expand_as(tiled)
+    return StoredGraph(row, col, weight, grid.shape, 1, grid.backend)
 
 
 def edge_grid(edges: Node, grid: Grid) -> Grid:

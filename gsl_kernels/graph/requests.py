@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._checks import cast
+from ..backends.dtypes import cast
 from .base import Graph
 from .implicit import Call, answer
 
@@ -63,7 +63,7 @@ def evaluate(*requests: Request) -> tuple[Tensor, ...]:
             matrix, shapes[i] = graph._factor_of_product(x)
             args = (matrix,)
         elif request.method == "_smoothness":
-            same = id(x), graph.shape, graph.dtype, graph.device
+            same = id(x), graph._form()
             if same not in signals:
                 signals[same] = graph._signal(x)
             args = (signals[same],)

@@ -7,11 +7,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .._products import aggregate, edge_pairs
-from .._sparse import Sparse, edge_products
-from ..backends.base import Edges
+from ..backends.contracts import Edges
+from ..backends.csr import CSR
+from ..primitives.edges import aggregate, edge_pairs
+from ..primitives.registration import has_values
+from ..primitives.sparse import edge_products
 from . import dropout
 from .base import Factor, Graph, check_edges
+
+MAX_REPEATS = 16
+"""Past this a sum merges equal entries. Otherwise `g + g.T` in a loop would double each time."""
 
 
 @dataclass(eq=False, repr=False)
@@ -22,8 +27,8 @@ class StoredGraph(Graph):
     col: Tensor
     weight: Tensor
     shape: tuple[int, int]
-    distinct: bool
-    """No entry is listed twice."""
+    repeats: int
+    """1 if no entry is listed twice, or else about how often one may be."""
     backend: str
 
     def __repr__(self) -> str:
@@ -44,7 +49,7 @@ class StoredGraph(Graph):
     def keep_edges(self, keep: Tensor) -> StoredGraph:
         """The edges where `keep` is True."""
         at = keep.nonzero().squeeze(1)
-        return self if len(at) == len(keep) else self._take(at)
+        return self if has_values(keep) and len(at) == len(keep) else self._take(at)
 
     def placed(self, rows: Tensor, n: int) -> StoredGraph:
         """The graph of `n` rows in which these are `rows`, and the others are empty."""
@@ -52,12 +57,12 @@ class StoredGraph(Graph):
 
     def coalesce(self) -> StoredGraph:
         """The same graph with each entry listed once."""
-        if self.distinct:
+        if self.repeats == 1:
             return self
         m = max(self.shape[1], 1)
         entries, slot = (self.row * m + self.col).unique(return_inverse=True)
-        weight = self.weight.new_zeros(len(entries)).index_add(0, slot, self.weight)
-        return StoredGraph(entries // m, entries % m, weight, self.shape, True, self.backend)
+        weight = self.weight.new_zeros(entries.shape[0]).index_add(0, slot, self.weight)
+        return StoredGraph(entries // m, entries % m, weight, self.shape, 1, self.backend)
 
     def degree(self) -> Tensor:
         return self._row_sums(self.weight)
@@ -82,7 +87,10 @@ class StoredGraph(Graph):
     def joined(self, other: StoredGraph) -> StoredGraph:
         parts = [(graph.row, graph.col, graph.weight) for graph in (self, other)]
         row, col, weight = (torch.cat(pair) for pair in zip(*parts, strict=True))
-        return StoredGraph(row, col, weight, self.shape, False, self.backend)
+        graph = StoredGraph(
+            row, col, weight, self.shape, self.repeats + other.repeats, self.backend
+        )
+        return graph.coalesce() if graph.repeats > MAX_REPEATS and has_values(row) else graph
 
     def _scale(self, rows: Factor, cols: Factor) -> Graph:
         weight = self.weight
@@ -99,19 +107,19 @@ class StoredGraph(Graph):
         return graph.scale(1 / (1 - p)) if p < 1 else graph
 
     def _subgraph(self, nodes: Tensor) -> Graph:
-        size = len(nodes)
+        size = nodes.shape[0]
         position = nodes.new_full(self.shape[:1], -1)
         position[nodes] = torch.arange(size, device=self.device)
         row, col = position.index_select(0, self.row), position.index_select(0, self.col)
         return replace(self, row=row, col=col, shape=(size, size)).keep_edges((row | col) >= 0)
 
-    def _smoothness(self, x: Tensor | Sparse) -> Tensor:
-        if isinstance(x, Sparse):
+    def _smoothness(self, x: Tensor | CSR) -> Tensor:
+        if isinstance(x, CSR):
             halves = x.squared_norms() / 2
             gaps = halves.index_select(0, self.row) + halves.index_select(0, self.col)
             products = edge_products(x, x, self.row, self.col, self.backend)
             return self._row_sums(self.weight * (gaps - products))
-        closeness = edge_pairs("l2", x, x, None, Edges(self.row, self.col), self.backend)
+        closeness = edge_pairs("l2", x, x, None, self.row, self.col, self.backend)
         return self._row_sums(self.weight * closeness) * -0.5
 
     def _topk(self, k: int) -> Graph:
@@ -119,10 +127,11 @@ class StoredGraph(Graph):
         order = graph.col.argsort(stable=True)
         order = order[graph.weight.detach()[order].argsort(descending=True, stable=True)]
         row, by_row = graph.row[order].sort(stable=True)
-        rank = torch.arange(len(row), device=self.device) - torch.searchsorted(row, row)
+        rank = torch.arange(row.shape[0], device=self.device) - torch.searchsorted(row, row)
         return graph._take(order[by_row][rank < k])
 
     def _listed(self, max_edges: int | None) -> StoredGraph:
         graph = self.coalesce()
-        check_edges(len(graph.row), max_edges)
+        if max_edges is not None and has_values(graph.row):
+            check_edges(len(graph.row), max_edges)
         return graph

@@ -11,13 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _checks as checks
-from .. import _weights
-from .._lowering import Scope, plan
-from .._products import aggregate
-from .._select import select
-from ..backends.base import Edges
-from ..selection import edge_scores
+from ..backends import weights as _weights
+from ..backends.contracts import Edges
+from ..backends.dtypes import cast
+from ..ops.topk import edge_scores
+from ..primitives import checks
+from ..primitives.edges import aggregate
+from ..primitives.lowering import Scope, plan
+from ..primitives.select import run_selection
 
 
 class Rows(NamedTuple):
@@ -177,7 +178,7 @@ def attend(
 
     def choose(query: Tensor, mask: Tensor | None, softmax: bool) -> tuple[Tensor, Tensor, Tensor]:
         job = plan(query, key, k, "dot", scale, Scope(mask), backend, softmax).job
-        return select(job._replace(spans=spans), backend)
+        return run_selection(job._replace(spans=spans), backend)
 
     fused = whole and not softcap and sinks is None
     if whole:
@@ -219,4 +220,4 @@ def attend(
 
 def merge_heads(out: Tensor, like: Tensor) -> Tensor:
     """`[B, n, H, d_v]`, contiguous, in the dtype that torch's attention gives for `like`."""
-    return checks.cast(out.transpose(1, 2), checks.autocast_dtype(like) or like.dtype).contiguous()
+    return cast(out.transpose(1, 2), checks.autocast_dtype(like) or like.dtype).contiguous()

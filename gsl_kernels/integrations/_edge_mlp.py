@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 from torch_geometric.nn import MLP, Linear
 
-from .._checks import accumulator, autocast_dtype, cast
-from .._products import aggregate
-from ..backends.base import Edges
+from ..backends.contracts import Edges
+from ..backends.dtypes import accumulator, cast
+from ..primitives.checks import autocast_dtype
+from ..primitives.edges import aggregate
 from ._attend import can_inspect
 
 MAX_LOSS = 256

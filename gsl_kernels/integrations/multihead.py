@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from .. import _checks as checks
 from .. import backends
-from .._lowering import Scope, lower_spans
+from ..backends.dtypes import cast
+from ..primitives import checks
+from ..primitives.lowering import Scope, lower_spans
 from ._attend import Mask, Ranges, Rows, attend, merge_heads, split_padding
 from ._dense_weights import dense_weights
 
@@ -175,7 +176,7 @@ class TopKMultiheadAttention(nn.MultiheadAttention):
             weights, indices = (x.transpose(1, 2).flatten(2) for x in (weights / heads, indices))
         if not batched:
             weights, indices = weights[0], indices[0]
-        return out, dense_weights(checks.cast(weights, q.dtype), indices, m)
+        return out, dense_weights(cast(weights, q.dtype), indices, m)
 
     def _forward_nested(self, query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
         """`TransformerEncoder` in evaluation turns a padded batch into a nested tensor."""

@@ -11,9 +11,9 @@ from torch_geometric.nn import EdgeConv, aggr
 from torch_geometric.typing import OptTensor, PairOptTensor, PairTensor
 from torch_geometric.utils import to_undirected
 
-from .._checks import check_count
+from ..ops.knn import knn, knn_graph, nearest
+from ..primitives.checks import check_count
 from ._edge_mlp import edge_messages, has_hooks
-from .knn import knn, knn_graph, nearest
 
 __all__ = ["DynamicEdgeConv", "KNNGraph", "knn", "knn_graph"]
 

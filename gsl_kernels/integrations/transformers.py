@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
-from .. import _checks as checks
 from .. import backends
+from ..primitives import checks
 from ._attend import Mask, Ranges, Rows, attend, can_inspect, merge_heads, row_slices, split_padding
 from ._deferred import Deferred
 

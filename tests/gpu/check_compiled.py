@@ -25,7 +25,7 @@ import gsl_kernels as gk
 from gpu.ahead_of_time import compiling, dump
 from gpu.programs import NAMES, Programs, bag_of_words
 from gsl_kernels.backends import triton as backend
-from gsl_kernels.backends.base import Edges, Selection
+from gsl_kernels.backends.contracts import Edges, Selection
 from gsl_kernels.backends.triton import tuning
 
 assert not backend.runs_on_host(), "set TRITON_INTERPRET=0"
@@ -43,7 +43,9 @@ def meta(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def select(pair, dtype, d, k, n=16_384, m=100_000, spans=False, biases=False, mask=None, sparse=()):
+def select(
+    pair, dtype, d, k, n=16_384, m=100_000, spans=False, biases=False, mask=None, sparse=None
+):
     small = functools.partial(meta, dtype=torch.promote_types(dtype, torch.float32))
     backend.select(
         Selection(
@@ -52,9 +54,8 @@ def select(pair, dtype, d, k, n=16_384, m=100_000, spans=False, biases=False, ma
             *((small(n), small(m), small(n)) if biases else (None,) * 3),
             None if mask is None else meta(n, m, dtype=mask),
             meta(3, n, dtype=torch.int64) if spans else None,
-            *(0.5, 0.2, spans, k, True),
-        ),
-        *sparse,
+            *(0.5, 0.2, spans, k, True, sparse),
+        )
     )
 
 
@@ -88,7 +89,7 @@ def learned_graphs():
     """One pass, and its backward pass, as long as IDGL's: two graphs and all the regularisers."""
     # On the CPU: a registered op would not call a back end for meta tensors.
     z, first, x, scale = (torch.ones(300, *d).requires_grad_() for d in ([64], [128], [16], []))
-    with mock.patch("gsl_kernels.tiles.sweep.resolve", return_value=backend):
+    with mock.patch("gsl_kernels.formula.sweep.resolve", return_value=backend):
         a, b = (gk.threshold_graph(y, y, 0.1, store=False) for y in (z, first))
         results = gk.evaluate(
             (a + b).dropout(0.5, 1).scale(scale).lazy @ x,

@@ -2,19 +2,20 @@
 
 import torch
 
-from gsl_kernels._sparse import Sparse, as_sparse, offsets
-from gsl_kernels.backends.base import Sweep
+from gsl_kernels.backends.contracts import SweepJob
+from gsl_kernels.backends.csr import CSR, offsets
+from gsl_kernels.formula import nodes as f
+from gsl_kernels.formula.nodes import Node
+from gsl_kernels.formula.program import flatten, zero_outputs
 from gsl_kernels.graph import dropout
-from gsl_kernels.tiles import formula as f
-from gsl_kernels.tiles.formula import Node
-from gsl_kernels.tiles.program import flatten, zero_outputs
+from gsl_kernels.primitives.sparse import as_sparse
 
 
 def bag_of_words(rows, width, dtype=torch.float32, device="cpu"):
     """About six small integers a row, from 40 columns spread over `width`. Row 1 is empty."""
     dense = torch.randint(1, 4, (rows, 40)) * (torch.rand(rows, 40) < 0.15)
     x = as_sparse("x", dense.index_fill(0, torch.tensor([1]), 0).to(dtype).to_sparse())
-    return Sparse(*(part.to(device) for part in (x.values, x.ptr, x.col * (width // 40))), width)
+    return CSR(*(part.to(device) for part in (x.values, x.ptr, x.col * (width // 40))), width)
 
 
 class Programs:
@@ -80,7 +81,7 @@ class Programs:
         program, tensors, _ = flatten(outputs)
         like = torch.empty(0, dtype=self.dtype, device=self.device)
         results = zero_outputs(program, tensors, self.n, like)
-        backend.sweep(Sweep(program, tensors, results, self.dtype, (self.n, self.m), reach))
+        backend.sweep(SweepJob(program, tensors, results, self.dtype, (self.n, self.m), reach))
         return results
 
 

@@ -7,7 +7,7 @@ import torch
 
 from gpu import features
 from gsl_kernels import reference
-from gsl_kernels.backends.base import Selection
+from gsl_kernels.backends.contracts import Selection
 from gsl_kernels.backends.triton import operands, screen, tuning
 from gsl_kernels.backends.triton.job import Chunk, Job
 from ops.gpu_targets import DEVICE, TARGETS, running

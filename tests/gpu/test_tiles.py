@@ -8,9 +8,10 @@ from torch.testing import assert_close
 
 from gpu.programs import NAMES, Programs, bag_of_words
 from gsl_kernels.backends import chunked, triton
+from gsl_kernels.backends.opcodes import OPCODES
 from gsl_kernels.backends.triton import csr, tiles, tuning
-from gsl_kernels.tiles import formula as f
-from gsl_kernels.tiles.program import flatten
+from gsl_kernels.formula import nodes as f
+from gsl_kernels.formula.program import flatten
 from ops import test_threshold
 from ops.gpu_targets import DEVICE, TARGETS, running
 
@@ -32,7 +33,7 @@ def test_every_step_on_the_tiles_that_a_gpu_uses(name):
 def test_the_programs_hold_every_step():
     programs = Programs(4, 4, 1)
     outputs = [output for name in NAMES for output in getattr(programs, name)()]
-    assert {step.op for step in flatten(outputs).program} >= {*f.PAIRS, *f.MASKS, *f.OUTPUTS}
+    assert {step.op for step in flatten(outputs).program} >= set(OPCODES)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import gsl_kernels as gk
 from gsl_kernels.backends import chunked, triton
-from gsl_kernels.backends.base import Edges
+from gsl_kernels.backends.contracts import Edges
 from gsl_kernels.backends.triton import best, job, stream, tuning
 from ops.gpu_targets import DEVICE, TARGETS, running
 from ops.oracle import check_attention, check_same_as_reference, check_topk, make_score

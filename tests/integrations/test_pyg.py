@@ -39,7 +39,7 @@ def dense_edges(y, x, k, score="l2", **options):
 def test_importing_the_package_imports_no_host_library():
     code = "import sys, gsl_kernels; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120).split()
-    assert "gsl_kernels.integrations.knn" in loaded
+    assert "gsl_kernels.ops.knn" in loaded
     assert not {"torch_geometric", "transformers", "triton"} & set(loaded)
 
 

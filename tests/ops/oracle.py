@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import gsl_kernels as gk
 from gsl_kernels import reference
-from gsl_kernels._weights import activate
+from gsl_kernels.backends.weights import activate
 
 SCORES = ["dot", "cosine", "l2", "Additive", "WeightedCosine", "WeightedL1", "GATv2"]
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import gsl_kernels as gk
-from gsl_kernels._unit import unit_rows, unit_rows_formula
+from gsl_kernels.primitives.unit_rows import unit_rows, unit_rows_formula
 from ops.targets import CPU_TARGETS
 
 

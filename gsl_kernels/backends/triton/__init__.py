@@ -4,8 +4,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ..._sparse import Sparse
-from ..base import Selection
+from ..contracts import Selection
 from . import additive, screen, stream, tuning
 from .csr import sparse_products
 from .job import Job, is_large
@@ -36,16 +35,16 @@ def runs_on_host() -> bool:
     return INTERPRETED
 
 
-def select(selection: Selection, *sparse: Sparse) -> tuple[Tensor, Tensor, Tensor | None]:
+def select(selection: Selection) -> tuple[Tensor, Tensor, Tensor | None]:
     tuned = tuning.current(selection.query.device)
-    large = not sparse and is_large(selection, tuned)
+    large = not selection.sparse and is_large(selection, tuned)
     if large and additive.applies(selection):
         return additive.select(selection, tuned)
     job = Job(selection, tuned)
     if large and screen.applies(selection):
         screen.select(job)
-    elif sparse:
-        stream.select_sparse(job, *sparse)
+    elif selection.sparse:
+        stream.select_sparse(job, *selection.sparse)
     else:
         stream.select(job)
     return job.results()

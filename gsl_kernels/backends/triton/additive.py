@@ -4,13 +4,11 @@ Queries with one span rank its keys alike. So only the first of each run of equa
 leader, selects, and it keeps one key more than asked, to replace a follower's own row.
 """
 
-from math import inf
-
 import torch
 from torch import Tensor
 
-from ... import _weights
-from ..base import Selection
+from .. import weights as _weights
+from ..contracts import Selection
 from . import stream
 from .job import Chunk, Job
 from .tuning import Tuning
@@ -49,10 +47,7 @@ def select(selection: Selection, tuning: Tuning) -> tuple[Tensor, Tensor, Tensor
         rows = torch.arange(z.shape[-2], device=z.device) if spans is None else spans[0]
         past_self = (indices[..., :k] == rows[:, None]).cumsum(-1) > 0
         z, indices = (torch.where(past_self, x[..., 1:], x[..., :k]) for x in (z, indices))
-    if selection.query_bias is not None:
-        z = z + selection.query_bias[..., None]
-    z = z * (selection.scale if selection.row_scale is None else selection.row_scale[..., None])
     padding = indices < 0
-    values = _weights.activate(z, selection.slope).masked_fill(padding, -inf).contiguous()
+    values = _weights.final_scores(selection, z, padding).contiguous()
     weights = _weights.softmax(values).masked_fill(padding, 0) if selection.softmax else None
     return values, indices.contiguous(), weights

@@ -11,13 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._sparse import Sparse
+from ..csr import CSR
 from . import tuning
 from .launch import Index, cdiv, kernel, launch
 
 
 class Rows(NamedTuple):
-    """The tensors of a `Sparse`."""
+    """The tensors of a `CSR`."""
 
     entries: Any  # the values: Triton's tuples keep that name for themselves
     ptr: Any
@@ -36,11 +36,11 @@ class Panel(NamedTuple):
     """NaN for a key that is not finite, and 0 for the others."""
 
 
-def rows_of(x: Sparse) -> Rows:
+def rows_of(x: CSR) -> Rows:
     return Rows._make(part.contiguous() for part in x[:3])
 
 
-def panel_of(key: Sparse, block: int) -> Panel:
+def panel_of(key: CSR, block: int) -> Panel:
     """Takes the tuning's `panel_bytes`, or `block` values for each entry if that is more."""
     (m, width), values, row = key.shape, key.values, key.rows()
     blocks, features = cdiv(m, block), None
@@ -191,7 +191,7 @@ def csr_sums_kernel(
 
 
 def sparse_products(
-    query: Sparse, key: Sparse, row: Tensor, col: Tensor, weight: Tensor | None
+    query: CSR, key: CSR, row: Tensor, col: Tensor, weight: Tensor | None
 ) -> Tensor:
     out = query.values.new_empty(len(col if weight is None else query.col))
     tile = tuning.current(out.device).csr

@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ... import _weights
-from ..._checks import accumulator
-from ..base import Selection, heads, mask_layout
+from .. import weights as _weights
+from ..contracts import Selection, heads, mask_layout
+from ..dtypes import accumulator
 from .launch import cdiv, launch, power_of_two, round_up
 from .tuning import Tuning
 

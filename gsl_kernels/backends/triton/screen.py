@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..base import Selection
+from ..contracts import Selection
 from . import operands as prepared
 from . import stream
 from .best import Lists, from_order, merge, new_lists, to_order

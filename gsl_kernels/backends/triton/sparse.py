@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._checks import accumulator
-from ..base import Edges
+from ..contracts import Edges
+from ..dtypes import accumulator
 from . import tuning
 from .launch import Index, cdiv, kernel, launch
 from .pairs import add_pairs, load_features

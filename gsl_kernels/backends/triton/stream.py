@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._sparse import Sparse
+from ..csr import CSR
 from .best import (
     Lists,
     beats,
@@ -192,7 +192,7 @@ def select(job: Job) -> None:
     merge(job, everything, lists, splits * job.k)
 
 
-def select_sparse(job: Job, query: Sparse, key: Sparse) -> None:
+def select_sparse(job: Job, query: CSR, key: CSR) -> None:
     """For a job with no features of its own, and one head."""
     job.args |= {"csr": rows_of(query), "panel": panel_of(key, job.tuning.stream_csr.cols)}
     select(job)

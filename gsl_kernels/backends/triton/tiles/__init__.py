@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....tiles.formula import OUTPUTS, PAIRS, PRODUCTS, sparse_sides
-from ....tiles.program import Step
-from ...base import Sweep
+from ...contracts import SweepJob
+from ...csr import sparse_sides
+from ...opcodes import OUTPUTS, PAIRS, PRODUCTS, Step
 from .. import tuning
 from ..csr import Panel, panel_of, rows_of
 from ..launch import cdiv, launch
@@ -27,7 +27,7 @@ _FUNCTIONS = {
 class _Operands:
     """What each step's function takes, after the window, its args and its result."""
 
-    def __init__(self, job: Sweep, tuned: tuning.Tuning) -> None:
+    def __init__(self, job: SweepJob, tuned: tuning.Tuning) -> None:
         self.job, self.tile, self.lanes = job, tuned.sweep, tuned.sweep_lanes
         self.panels: dict[tuple[int, ...], Panel] = {}
 
@@ -61,7 +61,7 @@ class _Operands:
         return [*data[:2], weight, d, Fixed(op), Fixed(depth), Fixed(d % depth == 0)]
 
 
-def _splits(job: Sweep, bands: int, tuned: tuning.Tuning) -> int:
+def _splits(job: SweepJob, bands: int, tuned: tuning.Tuning) -> int:
     """Among how many programs to share a band's columns, when bands are too few to fill the GPU."""
     lists = any(step.op in ("columns", "values") for step in job.program)
     if lists or torch.are_deterministic_algorithms_enabled():
@@ -69,7 +69,7 @@ def _splits(job: Sweep, bands: int, tuned: tuning.Tuning) -> int:
     return max(1, min(16 * tuned.processors // bands, job.shape[1] // (4 * tuned.sweep.cols)))
 
 
-def sweep(job: Sweep) -> None:
+def sweep(job: SweepJob) -> None:
     (n, m), device = job.shape, job.outputs[0].device
     tuned, results = tuning.current(device), iter(job.outputs)
     tile = tuned.sweep

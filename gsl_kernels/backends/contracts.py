@@ -1,0 +1,132 @@
+"""The primitives that a back end implements, as functions of its module.
+
+Arguments are already valid. Features have any strides and any of the four float dtypes, not
+always the same one; every other float tensor, and every float result, has the *accumulator*
+dtype: float64 if the features do, else float32. Results are contiguous. Sizes may be zero,
+except that a back end is never asked for an empty result.
+
+Leading dimensions count as one flat dimension of *heads*. The key side may have fewer: query
+head `h` then reads key head `h // (heads // key_heads)`.
+"""
+
+from math import prod
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .csr import CSR
+from .opcodes import Program
+
+
+class Selection(NamedTuple):
+    """The best `k` keys of each query, for `z = scale·(pair(q, k) + u + v) + mask`.
+
+    Keys rank by `pair + v`, or by `scale·(pair + v) + mask` under a float mask: NaN first, ties
+    to the lower index. A key is eligible if it is within the query's span, is not its own row
+    under `exclude_self`, and its mask is neither False nor -inf.
+    """
+
+    pair: str  # "dot": q·k, "l2": -‖q - k‖², "l1": Σ weight·|q - k|, "none": 0, with d = 0
+    query: Tensor  # [..., s, d]
+    key: Tensor  # [..., m, d]
+    weight: Tensor | None = None  # [d]
+    query_bias: Tensor | None = None  # u, [..., s]
+    key_bias: Tensor | None = None  # v, [..., m]
+    row_scale: Tensor | None = None  # [..., s], in place of `scale`
+    mask: Tensor | None = None  # bool or float; broadcasts to [..., n, m]; read at the span's row
+    spans: Tensor | None = None  # [3, s] from `key_spans`, `first` ascending; None is (i, 0, m)
+    scale: float = 1.0
+    slope: float = 1.0  # the value is z where z > 0, else slope·z
+    exclude_self: bool = False
+    k: int = 1  # from 1 to m
+    softmax: bool = False
+    sparse: tuple[CSR, CSR] | None = None  # rows whose q·k replaces the pair "none"
+
+
+class Edges(NamedTuple):
+    """Pairs of a row on the query side and a row (`col`) on the key side.
+
+    Either `row` and `col` are int64 vectors, in any order, and both sides are matrices; or `row`
+    is None and `col` is `[..., s, k]`: the keys of each query, numbered within their head.
+    A negative `col` is padding, and is skipped.
+    """
+
+    row: Tensor | None
+    col: Tensor
+
+
+class SweepJob(NamedTuple):
+    """A program to run on every tile of an n×m grid. Tensors are contiguous, and may be empty."""
+
+    program: Program
+    tensors: list[Tensor]
+    outputs: list[Tensor]  # zeros, one for each output step, in order
+    dtype: torch.dtype  # of every float tensor
+    shape: tuple[int, int]
+    reach: Tensor | None  # [2, n]: a row adds nothing to an output outside these columns
+
+
+class Backend(Protocol):
+    def describe(self) -> str:
+        """One line for `gslk info`."""
+
+    def select(self, job: Selection) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Values, int64 indices and, if asked, the values' softmax; each `[..., s, k]`.
+
+        Best first. Padding is -inf, -1 and 0. A row with no value above -inf has weights 0.
+        """
+
+    def edge_pairs(
+        self, pair: str, query: Tensor, key: Tensor, weight: Tensor | None, edges: Edges
+    ) -> Tensor:
+        """`pair(query[row], key[col])` in the shape of `col`; 0 in padding. Never "none".
+
+        Equal pairs of rows give equal bits.
+        """
+
+    def edge_sum(
+        self,
+        term: str,
+        weight: Tensor,
+        source: Tensor,
+        target: Tensor | None,
+        edges: Edges,
+        transpose: bool,
+        shape: list[int],
+    ) -> Tensor:
+        """`out[t] = Σ weight[e]·term(target[t], source[s])` over the edges `e = (t, s)`.
+
+        `(t, s)` is `(row, col)`, or `(col, row)` under `transpose`. The terms of `(a, b)` are
+        "copy": b (`target` is None), "difference": a - b, "sign": sign(a - b), "distance":
+        |a - b|. `weight` has the shape of `col`, and `out` and `target` have `shape`.
+        """
+
+    def sparse_products(
+        self, query: CSR, key: CSR, row: Tensor, col: Tensor, weight: Tensor | None
+    ) -> Tensor:
+        """`query[row]·key[col]` for each edge, and 0 where either index is negative.
+
+        With `weight`: `Σ weight[e]·key[col[e]]` over each row's edges, at the entries of `query`.
+        """
+
+    def sweep(self, job: SweepJob) -> None:
+        """Fills the job's outputs. `opcodes` defines its steps."""
+
+
+def heads(x: Tensor) -> int:
+    """The number of matrices in `x`, which is `[..., rows, features]`."""
+    return prod(x.shape[:-2])
+
+
+def mask_layout(mask: Tensor, query: Tensor) -> tuple[Tensor, int, int]:
+    """Where a mask's entries lie, so that it is read in place however it broadcasts.
+
+    Returns, in elements: each head's offset, the stride of rows and the stride of keys.
+    """
+    mask = mask.expand(*query.shape[:-2], -1, -1)
+    offsets = torch.zeros(1, dtype=torch.int64, device=mask.device)
+    for size, stride in zip(mask.shape[:-2], mask.stride(), strict=False):
+        offsets = (offsets[:, None] + torch.arange(size, device=mask.device) * stride).flatten()
+    row_stride, key_stride = (mask.stride(i) if mask.shape[i] > 1 else 0 for i in (-2, -1))
+    return offsets, row_stride, key_stride

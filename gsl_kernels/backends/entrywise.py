@@ -1,0 +1,36 @@
+"""The entry-by-entry opcodes in torch, for tensors that broadcast."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+LOW = 0xFFFFFFFF
+
+
+def mix(x: Tensor) -> Tensor:
+    """MurmurHash3's 32-bit finaliser, on the low halves of int64 values."""
+    x = x & LOW
+    x = ((x ^ (x >> 16)) * 0x85EBCA6B) & LOW
+    x = ((x ^ (x >> 13)) * 0xC2B2AE35) & LOW
+    return x ^ (x >> 16)
+
+
+def absorbing_product(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).masked_fill_((a == 0) | (b == 0), 0)
+
+
+def combine(op: str, number: float, args: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """Ids are int64 here."""
+    a, b = args[0], args[1 % len(args)]
+    if op == "add":
+        return a + (b if number == 1 else number * b)
+    if op == "mul":
+        return absorbing_product(a, b)
+    if op == "exp":
+        return a.exp()
+    if op == "above":
+        return (~(a <= b)).to(dtype)
+    if op == "kept":
+        return (mix(a + b) >= int(number)).to(dtype)
+    return ((a - b) & LOW < args[2] & LOW).to(dtype)

@@ -1,0 +1,166 @@
+"""One pass over the tiles for any number of outputs. The backward pass recomputes them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from ..backends import resolve
+from ..backends.contracts import SweepJob
+from ..backends.opcodes import MAX_ARRAYS, Program
+from ..primitives.registration import LIBRARY, operator, run
+from . import gradient
+from .nodes import Node
+from .program import decode, encode, flatten, zero_outputs
+
+
+class Grid(NamedTuple):
+    """The pairs that a sweep visits, and where it runs."""
+
+    shape: tuple[int, int]
+    like: Tensor
+    """Has the dtype and the device."""
+    backend: str
+    reach: Tensor | None = None
+    """`[2, n]`: every output's tile is 0 outside these first and last columns of each row."""
+    col_reach: Tensor | None = None
+    """`[2, m]`: the same for the transpose."""
+
+    @property
+    def T(self) -> "Grid":
+        return Grid(self.shape[::-1], self.like, self.backend, self.col_reach, self.reach)
+
+    def take(self, rows: Tensor, on: Tensor | None = None) -> "Grid":
+        """The grid of `A[rows]`, in which the rows that are not `on` reach nothing."""
+        shape, m = (len(rows), self.shape[1]), self.shape[1]
+        if self.reach is None and on is None:
+            return Grid(shape, self.like, self.backend)
+        whole = rows.new_tensor([[0], [m]]).expand(2, len(rows))
+        first, last = reach = whole if self.reach is None else self.reach[:, rows]
+        if on is not None:
+            first, last = reach = reach * on
+        empty, cols = first >= last, torch.arange(m, device=rows.device)
+        so_far = last.masked_fill(empty, 0).cummax(0).values
+        from_here = first.masked_fill(empty, m).flip(0).cummin(0).values.flip(0)
+        ends = (torch.searchsorted(x, cols, right=True) for x in (so_far, from_here))
+        return Grid(shape, self.like, self.backend, reach, torch.stack(tuple(ends)))
+
+    def union(self, other: "Grid") -> "Grid":
+        reach, col_reach = _union(self.reach, other.reach), _union(self.col_reach, other.col_reach)
+        return Grid(self.shape, self.like, self.backend, reach, col_reach)
+
+
+def _union(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    if a is None or b is None:
+        return None
+    if a is b:
+        return a
+    both = torch.stack((torch.minimum(a[0], b[0]), torch.maximum(a[1], b[1])))
+    return torch.where(a[0] >= a[1], b, torch.where(b[0] >= b[1], a, both))
+
+
+def sweep(outputs: Sequence[Node], grid: Grid) -> list[Tensor]:
+    """The values of some outputs, differentiable in their float tensors."""
+    flat = flatten(outputs)
+    results = _run(flat.program, grid, flat.data)
+    return [results[i] for i in flat.results]
+
+
+def _run(program: Program, grid: Grid, tensors: list[Tensor]) -> Sequence[Tensor]:
+    (n, m), like, backend, reach, col_reach = grid
+    if torch.compiler.is_compiling():
+        return sweep_tiles(encode(program), tensors, like, n, m, reach, backend, col_reach)
+    return run(_SweepFunction, (encode(program), like, n, m, reach, backend, col_reach, *tensors))
+
+
+def _like_sweep(code: str, tensors: list[Tensor], like: Tensor, n: int, *_: Any) -> list[Tensor]:
+    return zero_outputs(decode(code), tensors, n, like)
+
+
+@operator(_like_sweep)
+def sweep_tiles(
+    code: str,
+    tensors: list[Tensor],
+    like: Tensor,
+    n: int,
+    m: int,
+    reach: Tensor | None,
+    backend: str,
+    col_reach: Tensor | None = None,
+) -> list[Tensor]:
+    """Runs an encoded program on a `Grid`, given by its fields."""
+    program, kernels = decode(code), resolve(backend, like.device)
+    outputs = zero_outputs(program, tensors, n, like)
+    if len(tensors) + len(outputs) > MAX_ARRAYS:
+        raise ValueError(
+            f"one pass takes at most {MAX_ARRAYS} tensors and results, got "
+            f"{len(tensors) + len(outputs)}: add up fewer graphs, or evaluate fewer requests"
+        )
+    if n and m:
+        tensors = [x.contiguous() for x in tensors]
+        reach = None if reach is None else reach.contiguous()
+        kernels.sweep(SweepJob(program, tensors, outputs, like.dtype, (n, m), reach))
+    return outputs
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    ctx.code, tensors, like, n, m, reach, ctx.backend, col_reach = inputs
+    ctx.shape = n, m
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(like, reach, col_reach, *tensors)
+
+
+def _gradients(ctx: Any, needs: Sequence[bool], grads: Sequence[Any]) -> list[Tensor | None]:
+    """The gradient of each of a saved sweep's tensors that needs one."""
+    like, reach, col_reach, *tensors = ctx.saved_tensors
+    grid, slots = Grid(ctx.shape, like, ctx.backend, reach, col_reach), [*tensors, *grads]
+    given, (n, m) = tuple(grad is not None for grad in grads), ctx.shape
+    square = bool(n == m)
+    totals: list[Tensor | None] = [None] * len(needs)
+    passes = gradient.backward(decode(ctx.code), tuple(needs), given, square)
+    for flat, targets, (rows, cols) in passes:
+        own = grid.union(grid.T) if rows and cols else grid if rows else grid.T
+        results = _run(flat.program, own, [slots[i] for i in flat.data])
+        for target, i in zip(targets, flat.results, strict=True):
+            part = results[i].sum(0) if target.pooled else results[i]
+            part = part if target.times is None else part * slots[target.times]
+            total = totals[target.slot]
+            totals[target.slot] = part if total is None else total + part
+    return totals
+
+
+def _registered_backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
+    _code, needs, *others = ctx.needs_input_grad
+    return None, _gradients(ctx, needs, grads), *(None for _ in others)
+
+
+torch.library.register_autograd(
+    "gsl_kernels::sweep_tiles", _registered_backward, setup_context=_save, lib=LIBRARY
+)
+
+
+class _SweepFunction(Function):
+    """`sweep_tiles` for eager calls. A `Function` cannot look into a list, so tensors come last."""
+
+    generate_vmap_rule = True
+    SETTINGS = 7
+
+    @staticmethod
+    def _op_arguments(args: Sequence[Any]) -> tuple[Any, ...]:
+        code, *grid = args[: _SweepFunction.SETTINGS]
+        return code, list(args[_SweepFunction.SETTINGS :]), *grid
+
+    @staticmethod
+    def forward(*args: Any) -> tuple[Tensor, ...]:
+        return tuple(sweep_tiles(*_SweepFunction._op_arguments(args)))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        _save(ctx, _SweepFunction._op_arguments(inputs), output)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        needs = ctx.needs_input_grad[_SweepFunction.SETTINGS :]
+        return *[None] * _SweepFunction.SETTINGS, *_gradients(ctx, needs, grads)

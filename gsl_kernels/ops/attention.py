@@ -1,0 +1,133 @@
+"""Attention over each query's best k keys."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import backends
+from ..backends.contracts import Edges
+from ..backends.dtypes import cast
+from ..primitives import checks
+from ..primitives.edges import aggregate
+from ..primitives.lowering import Scope, align_heads, check_operands, plan
+from ..primitives.score import check_score
+from ..scores import Score
+from .ties import check_rule, select_weights
+
+
+def topk_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    k: int,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | Tensor | None = None,
+    enable_gqa: bool = False,
+    *,
+    score: str | Score = "dot",
+    normalize: str = "softmax",
+    ties: str = "first",
+    batch: Tensor | None = None,
+    key_batch: Tensor | None = None,
+    ptr: Tensor | None = None,
+    key_ptr: Tensor | None = None,
+    rows: Tensor | None = None,
+    exclude_self: bool = False,
+    backend: str = "auto",
+) -> Tensor:
+    """`F.scaled_dot_product_attention` over each query's `k` best keys.
+
+    Arguments not listed here are those of `topk`.
+
+    Args:
+        value: `[..., m, d_v]`.
+        dropout_p: The chance of dropping each kept weight. As in torch's function, it applies
+            whenever it is above 0, in evaluation too.
+        scale: 1/√d by default for the "dot" score, and 1 for the others.
+        enable_gqa: `key` and `value` may have fewer heads (dimension -3) than `query`.
+        normalize: "softmax" or "sparsemax", over the kept keys.
+        ties: "first" keeps exactly k keys, the lower index winning a tie. "all" also keeps every
+            key that ties with the k-th.
+
+    Returns:
+        `[..., n, d_v]`. A query with no eligible key, or outside `rows`, gives zeros.
+
+    Example:
+        >>> import torch, gsl_kernels as gk
+        >>> query, key, value = torch.randn(3, 2, 4, 100, 16)  # 2 sequences of 4 heads
+        >>> gk.topk_attention(query, key, value, k=8, is_causal=True).shape
+        torch.Size([2, 4, 100, 16])
+    """
+    check_operands(query, key, allow_sparse=True)
+    checks.check_features("value", value, query)
+    if value.shape[-2] != key.shape[-2]:
+        raise ValueError(f"value must have the {key.shape[-2]} rows of key, got {value.shape[-2]}")
+    check_rule(normalize, ties)
+    checks.check_fraction("dropout_p", dropout_p)
+    checks.check_flag("enable_gqa", enable_gqa)
+    query, key, value = align_heads({"query": query, "key": key, "value": value}, enable_gqa)
+    if scale is None and isinstance(score, str) and score == "dot" and query.shape[-1] > 0:
+        scale = query.shape[-1] ** -0.5
+
+    scope = Scope(attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self)
+    job, rows, _ = plan(query, key, k, score, scale, scope, backend, normalize == "softmax")
+    weights, indices, tied = select_weights(job, normalize, ties, backend)
+    if dropout_p > 0:
+        weights = nn.functional.dropout(weights, dropout_p)
+    out = aggregate(weights, value, Edges(None, indices), indices.shape[:-1], backend)
+    out = out if tied is None else tied.attend(out, value, dropout_p)
+    out = cast(out, checks.autocast_dtype(query) or query.dtype)
+    if rows is None:
+        return out
+    return out.new_zeros((*query.shape[:-1], out.shape[-1])).index_copy(-2, rows, out)
+
+
+class SparseTopKAttention(nn.Module):
+    """`topk_attention` as a module, called like `F.scaled_dot_product_attention`.
+
+    A `score` module becomes a submodule, so that its parameters train and are saved.
+
+    Args:
+        k: The keys that each query attends to. The other arguments are those of `topk_attention`.
+
+    Example:
+        >>> import torch, gsl_kernels as gk
+        >>> attention = gk.SparseTopKAttention(k=8, score=gk.scores.GATv2(16))
+        >>> x = torch.randn(100, 16)
+        >>> attention(x, x, x, exclude_self=True).shape
+        torch.Size([100, 16])
+    """
+
+    def __init__(
+        self,
+        k: int = 16,
+        score: str | Score = "dot",
+        normalize: str = "softmax",
+        ties: str = "first",
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        check_score(score)
+        check_rule(normalize, ties)
+        checks.check_choice("backend", backend, backends.NAMES)
+        self.k = checks.check_count("k", k, 1)
+        self.score, self.normalize, self.ties, self.backend = score, normalize, ties, backend
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """`[..., n, d_v]`. After `value`, it takes what follows `k` in `topk_attention`."""
+        kwargs.setdefault("backend", self.backend)
+        attend = partial(topk_attention, score=self.score, normalize=self.normalize, ties=self.ties)
+        return attend(query, key, value, self.k, *args, **kwargs)
+
+    def reset_parameters(self) -> None:
+        if isinstance(self.score, Score):
+            self.score.reset_parameters()
+
+    def extra_repr(self) -> str:
+        score = f", score={self.score!r}" if isinstance(self.score, str) else ""
+        return f"k={self.k}{score}, normalize={self.normalize!r}"

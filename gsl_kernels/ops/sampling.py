@@ -1,0 +1,54 @@
+"""The choice of queries for the degree-sampled mode, `rows=`."""
+
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+from ..primitives import checks
+from ..primitives.indices import check_batch, checked_index
+
+
+def lowest_degree_nodes(
+    edge_index: Tensor, num_nodes: int, sample: int | float, batch: Tensor | None = None
+) -> Tensor:
+    """The nodes of lowest in-degree in each graph, in ascending order; ties to the lower index.
+
+    Args:
+        edge_index: `[2, edges]`, with the targets in row 1.
+        num_nodes: The number of nodes in all graphs together.
+        sample: An int is a count for each graph, a float a fraction of each, rounded up.
+        batch: `[num_nodes]`, the sorted graph id of each node.
+
+    Returns:
+        `[s]`, for the `rows` argument of `topk`.
+
+    Example:
+        >>> import torch, gsl_kernels as gk
+        >>> edge_index = torch.tensor([[1, 2, 0], [0, 0, 2]])
+        >>> gk.lowest_degree_nodes(edge_index, 4, 0.5)
+        tensor([1, 3])
+    """
+    checks.check_edge_index(edge_index)
+    num_nodes = checks.check_count("num_nodes", num_nodes, 0)
+    if isinstance(sample, Integral):
+        checks.check_count("sample", sample, 0)
+    else:
+        checks.check_fraction("sample", sample)
+    target = checked_index(edge_index, "edge_index", 0, num_nodes, False)[1]
+    degree = torch.bincount(target, minlength=num_nodes)
+    if batch is None:
+        batch = torch.zeros_like(degree)
+    checks.check_vector("batch", batch, checks.INTEGERS, edge_index.device, num_nodes)
+    check_batch("batch", batch)
+
+    _, graph, sizes = batch.unique_consecutive(return_inverse=True, return_counts=True)
+    if isinstance(sample, Integral):
+        counts = sizes.clamp_max(min(int(sample), num_nodes))
+    else:  # 0.07 · 100 is just above 7 in floating point, and must not round up to 8
+        counts = (sizes.cpu().double() * (sample * (1 - 1e-12))).ceil().to(sizes)
+    order = (graph * (len(target) + 1) + degree).argsort(stable=True)
+    chosen = (
+        torch.arange(num_nodes, device=order.device) < (sizes.cumsum(0) - sizes + counts)[graph]
+    )
+    return torch.empty_like(chosen).scatter_(0, order, chosen).nonzero().squeeze(1)

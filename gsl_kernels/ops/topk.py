@@ -1,0 +1,190 @@
+"""`topk` and `edge_scores`: each query's best keys, and their scores."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..backends.contracts import heads
+from ..backends.weights import softmax, sparsemax
+from ..graph import Graph, StoredGraph
+from ..primitives import checks
+from ..primitives.indices import checked_index
+from ..primitives.lowering import Scope, align_heads, check_operands, plan
+from ..primitives.select import rescore, run_selection
+from ..scores import Score
+
+
+@dataclass(eq=False)
+class TopK:
+    """The result of `topk`. It unpacks as `values, indices`, like that of `torch.topk`.
+
+    Attributes:
+        values: `[..., s, min(k, m)]`, best first, differentiable, at least float32. Padding
+            is -inf.
+        indices: The rows of `key` that gave `values`; -1 in padding.
+        rows: The s queries that were scored, or None if all n were.
+        size: The numbers of queries and keys, n and m.
+        backend: The back end of the graphs that it makes.
+
+    Example:
+        >>> import torch, gsl_kernels as gk
+        >>> x = torch.tensor([[0.0], [1.0], [3.0]])
+        >>> top = gk.topk(x, x, 1, "l2", exclude_self=True)
+        >>> top.graph().to_dense()
+        tensor([[ 0., -1.,  0.],
+                [-1.,  0.,  0.],
+                [ 0., -4.,  0.]])
+        >>> top.softmax() @ x
+        tensor([[1.],
+                [0.],
+                [1.]])
+    """
+
+    values: Tensor
+    indices: Tensor
+    rows: Tensor | None
+    size: tuple[int, int]
+    backend: str = "auto"
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.values, self.indices))
+
+    @property
+    def mask(self) -> Tensor:
+        """In the shape of `indices`: False in padding."""
+        return self.indices >= 0
+
+    def graph(self) -> Graph:
+        """The n×m graph whose weights are the scores. Leading dimensions become diagonal blocks."""
+        return self._graph(self.values.clone(), "softmax")
+
+    def softmax(self) -> Graph:
+        """The n×m graph whose rows are the softmax of the kept scores."""
+        return self._graph(softmax(self.values), "softmax")
+
+    def sparsemax(self) -> Graph:
+        """The n×m graph whose rows are the sparsemax of the kept scores, less its zeros."""
+        return self._graph(sparsemax(self.values), "sparsemax")
+
+    def _graph(self, weights: Tensor, normalize: str) -> Graph:
+        # The caller may edit these tensors, before or after: the graph gets checked copies.
+        indices = checked_index(self.indices, "indices", -1, self.size[1], False)
+        rows = (
+            None if self.rows is None else checked_index(self.rows, "rows", 0, self.size[0], False)
+        )
+        return neighbour_graph(TopK(weights, indices, rows, self.size, self.backend), normalize)
+
+
+def neighbour_graph(top: TopK, normalize: str) -> StoredGraph:
+    """The graph of `top`, whose values are weights, in the same memory.
+
+    A softmax weight that underflows stays an edge, but a sparsemax zero is none.
+    """
+    (n, m), blocks, col = top.size, heads(top.indices), top.indices
+    keep = top.mask & (top.values != 0) if normalize == "sparsemax" else top.mask
+    row = (torch.arange(n, device=col.device) if top.rows is None else top.rows)[:, None]
+    if col.dim() > 2:
+        block = torch.arange(blocks, device=col.device).view(*col.shape[:-2], 1, 1)
+        row, col = row + block * n, col + block * m
+    edges = row.expand_as(col).flatten(), col.flatten(), top.values.flatten()
+    return StoredGraph(*edges, (blocks * n, blocks * m), 1, top.backend).keep_edges(keep.flatten())
+
+
+def topk(
+    query: Tensor,
+    key: Tensor,
+    k: int,
+    score: str | Score = "dot",
+    scale: float | Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    *,
+    batch: Tensor | None = None,
+    key_batch: Tensor | None = None,
+    ptr: Tensor | None = None,
+    key_ptr: Tensor | None = None,
+    rows: Tensor | None = None,
+    exclude_self: bool = False,
+    backend: str = "auto",
+) -> TopK:
+    """The `k` best keys of each query, exactly, without the n×m matrix of scores.
+
+    Ties go to the lower index, and NaN ranks first.
+
+    Args:
+        query: `[..., n, d]`, or a sparse matrix for an inner-product score.
+        key: `[..., m, d]`; leading dimensions broadcast with those of `query`.
+        k: Keys to keep. A query with fewer eligible keys is padded.
+        score: "dot", "cosine", "l2" (minus the squared distance) or a `gk.scores` module.
+        scale: A positive factor on the score, 1 by default. A tensor may be learnable, and
+            broadcasts to `[..., n, 1]`.
+        attn_mask: Broadcasts to `[..., n, m]`. False and -inf exclude a key; other floats are
+            added to the scaled score. `causal_lower_right` and `causal_upper_left` build no mask.
+        is_causal: Query i sees only the keys j <= i.
+        batch: `[n]`, the sorted graph id of each query. No edge crosses graphs.
+        key_batch: `[m]`, the same for the keys; `batch` by default.
+        ptr: `[graphs + 1]`, the first row of each graph and then n, in place of `batch`.
+        key_ptr: The same in place of `key_batch`.
+        rows: `[s]`, distinct queries in any order. Only these are scored, at O(s·m).
+        exclude_self: Query i does not see key i.
+        backend: "auto", or a name from `available_backends()`.
+
+    Returns:
+        The values and indices, each `[..., n, min(k, m)]`; s rows in place of n with `rows`.
+
+    Example:
+        >>> import torch, gsl_kernels as gk
+        >>> x = torch.tensor([[0.0], [1.0], [3.0], [7.0]])
+        >>> values, indices = gk.topk(x, x, 2, score="l2", exclude_self=True)
+        >>> values[0], indices[0]
+        (tensor([-1., -9.]), tensor([1, 2]))
+    """
+    check_operands(query, key, allow_sparse=True)
+    if key is not query:
+        query, key = align_heads({"query": query, "key": key})
+    scope = Scope(attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self)
+    job, rows, order = plan(query, key, k, score, scale, scope, backend)
+    values, indices, _ = run_selection(job, backend)
+    if rows is not None and order is not None:
+        back = order.argsort()
+        values, indices, rows = values[..., back, :], indices[..., back, :], rows[back]
+    return TopK(values, indices, rows, (query.shape[-2], key.shape[-2]), backend)
+
+
+def edge_scores(
+    query: Tensor,
+    key: Tensor,
+    indices: Tensor,
+    score: str | Score = "dot",
+    scale: float | Tensor | None = None,
+    *,
+    rows: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """The scores of given neighbours, with gradients and without selecting again.
+
+    The arguments not listed here are those of `topk`.
+
+    Args:
+        indices: `[..., n, k]`, or `[..., s, k]` with `rows`, as `topk` returns it.
+
+    Returns:
+        Scores in the shape of `indices`, and -inf where that is -1.
+
+    Example:
+        >>> import torch, gsl_kernels as gk
+        >>> x = torch.tensor([[1.0], [2.0]])
+        >>> gk.edge_scores(x, x, torch.tensor([[1, -1], [0, 1]]))
+        tensor([[2., -inf],
+                [2., 4.]])
+    """
+    check_operands(query, key, allow_sparse=True)
+    query, key = align_heads({"query": query, "key": key})
+    job = plan(query, key, 1, score, scale, Scope(rows=rows), backend).job
+    checks.check_tensor("indices", indices, checks.INTEGERS, query.device)
+    if indices.shape[:-1] != job.query.shape[:-1]:
+        wanted = ", ".join(str(size) for size in job.query.shape[:-1])
+        raise ValueError(f"indices must have shape [{wanted}, k], got {list(indices.shape)}")
+    return rescore(job, checked_index(indices, "indices", -1, key.shape[-2], False), backend)

@@ -1,0 +1,72 @@
+"""`topk_graph`: selection and normalisation in one call, with a choice of what ties do."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..backends.contracts import heads
+from ..graph import Graph
+from ..primitives.lowering import Scope, align_heads, check_operands, plan
+from ..scores import Score
+from .ties import check_rule, select_weights
+from .topk import TopK, neighbour_graph
+
+
+def topk_graph(
+    query: Tensor,
+    key: Tensor,
+    k: int,
+    score: str | Score = "dot",
+    scale: float | Tensor | None = None,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    *,
+    normalize: str = "softmax",
+    ties: str = "first",
+    batch: Tensor | None = None,
+    key_batch: Tensor | None = None,
+    ptr: Tensor | None = None,
+    key_ptr: Tensor | None = None,
+    rows: Tensor | None = None,
+    exclude_self: bool = False,
+    backend: str = "auto",
+) -> Graph:
+    """The graph of each query's normalised weights on its best keys.
+
+    With `ties="first"` it is `topk(...).softmax()` or `.sparsemax()`. With `ties="all"` it also
+    has every key that ties with a row's k-th, and stays implicit where those are many.
+    The other arguments are those of `topk`.
+
+    Args:
+        normalize: "softmax" or "sparsemax", over each row's kept keys.
+        ties: "first" or "all".
+
+    Returns:
+        An n×m graph whose rows sum to 1, or are empty. Leading dimensions become diagonal blocks.
+
+    Example:
+        >>> import torch, gsl_kernels as gk
+        >>> x = torch.tensor([[1.0], [1.0], [-1.0]])
+        >>> gk.topk_graph(x, x, 1, ties="all").to_dense()
+        tensor([[0.5000, 0.5000, 0.0000],
+                [0.5000, 0.5000, 0.0000],
+                [0.0000, 0.0000, 1.0000]])
+    """
+    check_operands(query, key, allow_sparse=True)
+    check_rule(normalize, ties)
+    if key is not query:
+        query, key = align_heads({"query": query, "key": key})
+    scope = Scope(attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self)
+    job, rows, _ = plan(query, key, k, score, scale, scope, backend, normalize == "softmax")
+    weights, indices, tied = select_weights(job, normalize, ties, backend, lasting=True)
+    n, s = query.shape[-2], indices.shape[-2]
+    top = TopK(weights, indices, rows, (n, key.shape[-2]), backend)
+    if tied is None:
+        return neighbour_graph(top, normalize)
+    places = tied.rows if rows is None else tied.rows // s * n + rows[tied.rows % s]
+    graph: Any = tied.graph.scale(1 / tied.graph.degree())
+    graph = graph.placed(places, heads(indices) * n)
+    if len(places) == heads(indices) * s:
+        return graph
+    top.indices = indices.flatten(0, -2).index_fill(0, tied.rows, -1).view_as(indices)
+    return graph + neighbour_graph(top, normalize)

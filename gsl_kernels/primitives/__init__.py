@@ -1,0 +1,5 @@
+"""The differentiable building blocks of every op.
+
+`lowering` turns an op's arguments into a job. `select`, `edges`, `sparse` and `unit_rows` each hold
+a registered torch op that calls a back end, beside its gradient. `registration` joins the two.
+"""

@@ -1,0 +1,100 @@
+"""Registered ops that check index values and lower them to a range of keys for each query.
+
+On a GPU, checking indices makes the host wait, so it is skipped while a CUDA graph is captured, and
+`ptr` is checked on the device. Whatever the inputs, the results are in range.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .registration import can_wait_for, operator, require
+
+
+def _like_index(index: Tensor, *_: Any) -> Tensor:
+    return index.new_empty(index.shape, dtype=torch.int64)
+
+
+@operator(_like_index)
+def checked_index(index: Tensor, name: str, low: int, high: int, distinct: bool) -> Tensor:
+    """A contiguous int64 copy of `index`, whose values all lie in `[low, high)`."""
+    index = index.long().contiguous()
+    safe = index.clamp(low, high - 1)
+    if index.numel() and (high <= low or (can_wait_for(index) and not torch.equal(safe, index))):
+        found = int(index.min() if index.min() < low else index.max())
+        raise IndexError(f"{name} must hold indices from {low} to {high - 1}, got {found}")
+    if distinct and can_wait_for(index):
+        seen = torch.zeros(high, dtype=torch.bool, device=index.device).index_fill_(0, safe, True)
+        if int(seen.count_nonzero()) != index.numel():
+            raise ValueError(f"{name} must hold distinct indices, but one is repeated")
+    return safe
+
+
+def check_batch(name: str, batch: Tensor) -> None:
+    """Graph ids are sorted and not negative."""
+    if not batch.numel() or not can_wait_for(batch):
+        return
+    if bool((batch[1:] < batch[:-1]).any()):
+        raise ValueError(f"{name} must be sorted, so that each graph's rows are adjacent")
+    if int(batch[0]) < 0:
+        raise ValueError(f"{name} must hold graph ids from 0, got {int(batch[0])}")
+
+
+def _check_graphs(prefix: str, batch: Tensor | None, ptr: Tensor | None, rows: int) -> None:
+    if batch is not None:
+        check_batch(f"{prefix}batch", batch)
+    if ptr is None:
+        return
+    message = f"{prefix}ptr must be sorted and run from 0 to the {rows} rows"
+    if ptr.is_cpu:  # Python's integers are quicker than three more small tensors
+        require(
+            int(ptr[0]) == 0 and int(ptr[-1]) == rows and not (ptr[1:] < ptr[:-1]).any(), message
+        )
+    else:
+        require((ptr[0] == 0) & (ptr[-1] == rows) & (ptr[1:] >= ptr[:-1]).all(), message)
+
+
+def _like_spans(like: Tensor, n: int, m: int, rows: Tensor | None, *_: Any) -> Tensor:
+    return like.new_empty((3, n if rows is None else rows.shape[0]), dtype=torch.int64)
+
+
+@operator(_like_spans)
+def key_spans(
+    like: Tensor,
+    n: int,
+    m: int,
+    rows: Tensor | None,
+    batch: Tensor | None,
+    ptr: Tensor | None,
+    key_batch: Tensor | None,
+    key_ptr: Tensor | None,
+    causal: bool,
+    causal_offset: int = 0,
+) -> Tensor:
+    """`[3, s]`: each scored query's row, its first key, and one past its last key.
+
+    `0 <= first <= last <= m` holds whatever the inputs. `like` only gives the device, and
+    `rows` has been through `checked_index`. A causal row i sees the keys up to i + offset.
+    """
+    _check_graphs("", batch, ptr, n)
+    if key_batch is not batch or key_ptr is not ptr:
+        _check_graphs("key_", key_batch, key_ptr, m)
+    row = torch.arange(n, device=like.device) if rows is None else rows
+    graph = None
+    if batch is not None:
+        graph = (batch if rows is None else batch[rows]).long().contiguous()
+    elif ptr is not None:
+        graph = torch.searchsorted(ptr[1:].long().contiguous(), row, right=True)
+
+    if graph is not None and key_batch is not None:
+        ids = key_batch.long().contiguous()
+        first, last = torch.searchsorted(ids, graph), torch.searchsorted(ids, graph, right=True)
+    elif graph is not None and key_ptr is not None:
+        bounds, graphs = key_ptr.long().clamp(0, m), key_ptr.shape[0] - 1
+        first, last = (bounds.index_select(0, i.clamp(0, graphs)) for i in (graph, graph + 1))
+    else:
+        first, last = torch.zeros_like(row), torch.full_like(row, m)
+    if causal:
+        last = torch.minimum(last, row + (1 + causal_offset))
+    return torch.stack((row, first, torch.maximum(first, last)))

@@ -1,0 +1,196 @@
+"""Turns a function that calls a back end, and its gradient, into an op in `torch.ops.gsl_kernels`.
+
+The op has a shape rule, a `vmap` rule and an autograd formula, so it compiles, exports and trains.
+Exported programs store the ops' names and arguments: add an argument last, with a default.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from types import SimpleNamespace
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+try:
+    from .torch_internals import apply_function, assert_on_device, is_plain_call, is_transformed
+except (ImportError, AttributeError):
+
+    def is_plain_call(args: Sequence[Any]) -> bool:
+        return False
+
+    def is_transformed() -> bool:
+        return True
+
+    def assert_on_device(condition: Tensor, message: str) -> None:  # type: ignore[no-redef]
+        require(not can_wait_for(condition) or bool(condition), message)
+
+
+LIBRARY = torch.library.Library("gsl_kernels", "DEF")
+
+F = TypeVar("F", bound=Callable[..., Any])
+Gradients = dict[str, Tensor | None]
+"""The gradients of an op's arguments, by name. Those that are not needed may be left out."""
+
+
+def has_values(x: Tensor) -> bool:
+    """True if Python may branch on the values of `x`: it is not traced, mapped or on `meta`."""
+    return not (torch.compiler.is_compiling() or x.is_meta or torch.func.debug_unwrap(x) is not x)
+
+
+def refuse_export(feature: str) -> None:
+    """Call it before Python reads sizes off a tensor's values, which no exported program can."""
+    if torch.compiler.is_exporting():
+        raise NotImplementedError(
+            f"torch.export does not support {feature}, whose sizes depend on the data"
+        )
+
+
+def can_wait_for(x: Tensor) -> bool:
+    """False while a CUDA graph is captured, when the host may not read `x`."""
+    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def require(condition: Tensor | bool, message: str) -> None:
+    """Raises `ValueError`. On CUDA it is a device-side assertion, so that the host never waits."""
+    if isinstance(condition, Tensor) and condition.is_cuda:
+        assert_on_device(condition, message)
+    elif not condition:
+        raise ValueError(message)
+
+
+def operator(
+    fake: Callable[..., Any],
+    per_head: Sequence[str] = (),
+    gradient: Callable[..., Gradients] | None = None,
+    saves: Callable[[SimpleNamespace, Any], dict[str, Any]] | None = None,
+) -> Callable[[F], F]:
+    """Registers an annotated function as an op. Call the result with all arguments, by position.
+
+    Args:
+        fake: Gives outputs of the right shapes.
+        per_head: The arguments whose leading dimensions are heads, which lets `vmap` make one call
+            where it would otherwise make one for each sample.
+        gradient: The backward pass. It takes the call, then a gradient or None for each output.
+            The call has the arguments as attributes, and `needs`: the names that want a gradient.
+        saves: From the call and its output, more tensors for `gradient` to find on the call. To
+            give None for an argument saves memory.
+    """
+
+    def register(kernel: F) -> F:
+        name, names = kernel.__name__, list(inspect.signature(kernel).parameters)
+        LIBRARY.define(torch.library.infer_schema(kernel, mutates_args=(), op_name=name))
+        LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+        op = getattr(torch.ops.gsl_kernels, name).default
+        torch.library.register_fake(op, fake, lib=LIBRARY)
+        torch.library.register_vmap(op, partial(_vmap, op, names, per_head), lib=LIBRARY)
+
+        def forward(*args: Any) -> Any:
+            return kernel(*args) if is_plain_call(args) else op(*args)
+
+        function = None
+        if gradient is not None:
+            function = _autograd_function(name, names, forward, gradient, saves)
+            torch.library.register_autograd(
+                op, function.backward, setup_context=function.setup_context, lib=LIBRARY
+            )
+
+        @wraps(kernel)
+        def call(*args: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return op(*args)
+            return forward(*args) if function is None else run(function, args)
+
+        return cast(F, call)
+
+    return register
+
+
+def run(function: type[Function], args: Sequence[Any]) -> Any:
+    """`function.apply(*args)`, skipping autograd's overhead when no gradient is wanted.
+
+    Eager calls use a `Function`, as `torch.func` cannot differentiate an op's registered formula.
+    """
+    if is_transformed():
+        return function.apply(*args)
+    if torch.is_grad_enabled():
+        for arg in args:
+            if getattr(arg, "requires_grad", False):
+                return apply_function(function, args)
+    return function.forward(*args)
+
+
+def _autograd_function(
+    name: str,
+    names: list[str],
+    forward: Callable[..., Any],
+    gradient: Callable[..., Gradients],
+    saves: Callable[[SimpleNamespace, Any], dict[str, Any]] | None,
+) -> type[Function]:
+    """A `Function` that translates between autograd's positions and `gradient`'s names."""
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        call = dict(zip(names, inputs, strict=True))
+        if saves is not None:
+            call.update(saves(SimpleNamespace(**call), output))
+        ctx.constants, ctx.saved = call, [key for key, x in call.items() if isinstance(x, Tensor)]
+        ctx.save_for_backward(*map(call.pop, ctx.saved))
+        ctx.set_materialize_grads(False)
+
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad  # the dispatcher drops last arguments that are defaults
+        if grads[0] is None and all(grad is None for grad in grads):
+            return (None,) * len(wanted)
+        tensors = dict(zip(ctx.saved, ctx.saved_tensors, strict=True))
+        needs = {key for key, want in zip(names, wanted, strict=False) if want}
+        found = gradient(SimpleNamespace(**ctx.constants, **tensors, needs=needs), *grads)
+        return tuple(map(found.get, names[: len(wanted)]))
+
+    members = {
+        "forward": staticmethod(forward),
+        "setup_context": staticmethod(setup_context),
+        "backward": staticmethod(backward),
+        "generate_vmap_rule": True,
+    }
+    return type(name.title().replace("_", ""), (Function,), members)
+
+
+def _sample(x: Any, dim: Any, i: int) -> Any:
+    """Sample `i` of an argument. A list of tensors has a list of dimensions."""
+    if isinstance(dim, list):
+        return [_sample(item, item_dim, i) for item, item_dim in zip(x, dim, strict=True)]
+    return x if dim is None else x.select(dim, i)
+
+
+def _vmap(
+    op: Any, names: list[str], per_head: Sequence[str], info: Any, dims: Any, *args: Any
+) -> tuple[Any, int]:
+    size, named = info.batch_size, dict(zip(names, args, strict=False))
+    mapped = {
+        name: dim
+        for name, dim in zip(names, dims, strict=False)
+        if any(own is not None for own in (dim if isinstance(dim, list) else [dim]))
+    }
+    # Edges listed with their rows have no heads.
+    if not set(mapped).issubset(per_head) or named.get("row") is not None:
+        outs = [op(*_sample(list(args), list(dims), i)) for i in range(size)]
+        if isinstance(outs[0], Tensor):
+            return torch.stack(outs), 0
+        return type(outs[0])(map(torch.stack, zip(*outs, strict=True))), 0
+
+    for name, dim in mapped.items():
+        named[name] = named[name].movedim(dim, 0)
+    for name in per_head:
+        x = named[name]
+        if name == "shape":
+            named[name] = [size, *x]
+        elif x is not None and name not in mapped:
+            named[name] = x.expand(size, *x.shape)
+    while named.get("mask") is not None and named["mask"].dim() < named["query"].dim():
+        named["mask"] = named["mask"].unsqueeze(1)  # it broadcasts from the right
+    out = op(*named.values())
+    if isinstance(out, Tensor):
+        return out, 0
+    return tuple(x.expand(size, 0) if x.shape == (0,) else x for x in out), 0

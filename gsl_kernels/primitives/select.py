@@ -1,0 +1,207 @@
+"""Select: each query's best k keys, with gradients. The backward pass touches only kept edges."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends import resolve
+from ..backends.contracts import Edges, Selection
+from ..backends.csr import sparse_sides
+from ..backends.dtypes import accumulator, cast
+from ..backends.weights import final_scores, softmax
+from .edges import aggregate, edge_pairs, ones_column, pair_gradients
+from .registration import Gradients, operator, require
+from .sparse import edge_products
+
+_ARGUMENTS = Selection._fields.index("sparse")
+"""The op `select` takes a job's fields up to this one, then the back end's name."""
+
+
+def run_selection(job: Selection, backend: str) -> tuple[Tensor, Tensor, Tensor]:
+    """Values, indices and softmax weights, each `[..., s, k]`; no weights unless `job.softmax`."""
+    if job.sparse is None:
+        arguments: Any = job[:_ARGUMENTS]
+        return select(*(*arguments, backend))
+    # Sparse features are ranked without gradients, which `rescore` then attaches.
+    query, key = job.sparse
+    biased = job.mask is not None and job.mask.is_floating_point()
+    row_scale, scale = (job.row_scale, job.scale) if biased else (None, 1.0)
+    _check_scale(job.row_scale)
+    with torch.no_grad():
+        ranks, indices = select_sparse(
+            *(*query.tensors, *key.tensors, query.width, row_scale, job.mask, job.spans, scale),
+            *(job.exclude_self, min(job.k, key.shape[0]), backend),
+        )
+    values = rescore(job, indices, backend, None if biased else ranks.masked_fill(indices < 0, 0))
+    if biased and job.mask is not None:
+        values = values + cast(job.mask.take(_mask_entries(job.mask, job, indices)), values.dtype)
+        values.detach().copy_(ranks)  # these are in order to the last bit
+        values = values.masked_fill(indices < 0, -torch.inf)
+    return values, indices, softmax(values) if job.softmax else values.new_empty(0)
+
+
+def rescore(job: Selection, indices: Tensor, backend: str, known: Tensor | None = None) -> Tensor:
+    """The values that the job gives the keys in `indices`, without its mask.
+
+    `known` has the inner products of sparse features, if they need not be computed again.
+    """
+    return final_scores(job, _ranks(job, indices, backend, known), indices < 0)
+
+
+def _ranks(job: Selection, indices: Tensor, backend: str, known: Tensor | None = None) -> Tensor:
+    """`pair + v` for the keys in `indices`; 0 in padding."""
+    if job.sparse is not None:
+        row = torch.arange(len(indices), device=indices.device).repeat_interleave(indices.shape[1])
+        known = None if known is None else known.flatten()
+        return edge_products(*job.sparse, row, indices.flatten(), backend, known=known).view_as(
+            indices
+        )
+    edges = Edges(None, indices)
+    if job.pair == "none":
+        ranks = job.query.new_zeros(indices.shape, dtype=accumulator(job.query.dtype))
+    else:
+        ranks = edge_pairs(job.pair, job.query, job.key, job.weight, *edges, backend)
+    if job.key_bias is None:
+        return ranks
+    bias = job.key_bias[..., None]
+    return ranks + edge_pairs("dot", ones_column(ranks, edges), bias, None, *edges, backend)
+
+
+def _mask_entries(mask: Tensor, job: Selection, indices: Tensor) -> Tensor:
+    """For each edge, the entry of the flattened mask that it reads."""
+    *rows, width = mask.shape
+    starts = torch.arange(mask.shape[:-1].numel(), device=mask.device).view(*rows, 1) * width
+    if job.spans is not None and rows[-1] > 1:
+        starts = starts.index_select(-2, job.spans[0])
+    return starts + indices.clamp(0, torch.sym_max(width - 1, 0))
+
+
+def _check_scale(row_scale: Tensor | None) -> None:
+    if row_scale is not None:
+        require(~(row_scale <= 0).any(), "scale must be positive")
+
+
+def _saved_outputs(call: Any, output: tuple[Tensor, Tensor, Tensor]) -> dict[str, Any]:
+    values, indices, weights = output
+    return {"values": None if call.slope == 1 else values, "indices": indices, "weights": weights}
+
+
+def _gradient(call: Any, grad: Any, _: None, grad_weights: Tensor | None) -> Gradients:
+    indices, needs, backend = call.indices, call.needs, call.backend
+    edges, found = Edges(None, indices), Gradients()
+    if call.softmax and grad_weights is not None:
+        product = grad_weights * call.weights
+        product = torch.addcmul(product, call.weights, product.sum(-1, keepdim=True), value=-1)
+        grad = product if grad is None else grad + product
+    if grad is None:
+        return found
+    if call.slope != 1:
+        grad = torch.where(call.values > 0, grad, grad * call.slope)
+    if not needs.isdisjoint(("query_bias", "row_scale", "mask")):  # the products skip padding
+        grad = grad.masked_fill(indices < 0, 0)
+
+    job = Selection(*[getattr(call, name) for name in Selection._fields[:_ARGUMENTS]])
+    if "mask" in needs:
+        entries = _mask_entries(call.mask, job, indices).flatten()
+        flat = grad.new_zeros(call.mask.numel()).index_add(0, entries, grad.flatten())
+        found["mask"] = flat.view(call.mask.shape)
+    if "row_scale" in needs:
+        unscaled = _ranks(job, indices, backend)
+        if job.query_bias is not None:
+            unscaled = torch.where(indices < 0, 0, unscaled + job.query_bias[..., None])
+        found["row_scale"] = (grad * unscaled).sum(-1)
+    if job.row_scale is not None:
+        grad = grad * job.row_scale[..., None]
+    elif job.scale != 1:
+        grad = grad * job.scale
+    if "query_bias" in needs:
+        found["query_bias"] = grad.sum(-1)
+    if "key_bias" in needs:
+        ones, keys = ones_column(grad, edges), job.key.shape[:-1]
+        found["key_bias"] = aggregate(grad, ones, edges, keys, backend, True).squeeze(-1)
+    pairs = pair_gradients(job.pair, grad, job.query, job.key, job.weight, edges, needs, backend)
+    return found | pairs
+
+
+def _like_select(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    job = Selection(*args[:_ARGUMENTS])
+    shape = (*job.query.shape[:-1], torch.sym_min(job.k, job.key.shape[-2]))
+    values = job.query.new_empty(shape, dtype=accumulator(job.query.dtype))
+    indices = values.new_empty(shape, dtype=torch.int64)
+    return values, indices, values.new_empty(shape if job.softmax else 0)
+
+
+_PER_HEAD = ("query", "key", "query_bias", "key_bias", "row_scale", "mask")
+
+
+@operator(_like_select, _PER_HEAD, _gradient, _saved_outputs)
+def select(
+    pair: str,
+    query: Tensor,
+    key: Tensor,
+    weight: Tensor | None,
+    query_bias: Tensor | None,
+    key_bias: Tensor | None,
+    row_scale: Tensor | None,
+    mask: Tensor | None,
+    spans: Tensor | None,
+    scale: float,
+    slope: float,
+    exclude_self: bool,
+    k: int,
+    softmax: bool,
+    backend: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    _check_scale(row_scale)
+    job = Selection(
+        *(pair, query, key, weight, query_bias, key_bias, row_scale, mask, spans),
+        *(scale, slope, exclude_self, min(k, key.shape[-2]), softmax),
+    )
+    kernels = resolve(backend, query.device)
+    if job.k == 0 or (not query.numel() and 0 in query.shape[:-1]):
+        return _like_select(*job)
+    values, indices, weights = kernels.select(job)
+    return values, indices, values.new_empty(0) if weights is None else weights
+
+
+def _like_select_sparse(query: Tensor, query_ptr: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    *_, k, _backend = args
+    shape = query_ptr.shape[0] - 1, k
+    return query.new_empty(shape), query_ptr.new_empty(shape)
+
+
+@operator(_like_select_sparse)
+def select_sparse(
+    query: Tensor,
+    query_ptr: Tensor,
+    query_col: Tensor,
+    key: Tensor,
+    key_ptr: Tensor,
+    key_col: Tensor,
+    width: int,
+    row_scale: Tensor | None,
+    mask: Tensor | None,
+    spans: Tensor | None,
+    scale: float,
+    exclude_self: bool,
+    k: int,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    if k == 0 or len(query_ptr) == 1:
+        return _like_select_sparse(query, query_ptr, k, backend)
+    sides = sparse_sides((query, query_ptr, query_col, key, key_ptr, key_col), width)
+    job = Selection(
+        "none",
+        query=sides[0].featureless(),
+        key=sides[1].featureless(),
+        row_scale=row_scale,
+        mask=mask,
+        spans=spans,
+        scale=scale,
+        exclude_self=exclude_self,
+        k=k,
+        sparse=sides,
+    )
+    values, indices, _ = resolve(backend, query.device).select(job)
+    return values, indices

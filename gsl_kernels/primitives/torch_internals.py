@@ -1,0 +1,66 @@
+"""Every private torch call of the package. Each is a short cut, and `registration` has a fallback.
+
+If a release of torch drops one of these names, importing this module fails, and the package takes
+the public route: the same results, at a higher fixed cost for each call.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import _assert_async as assert_on_device
+from torch._C import (
+    DispatchKey,
+    DispatchKeySet,
+    _are_functorch_transforms_active,
+    _dispatch_keys,
+    _dispatch_tls_local_include_set,
+)
+from torch._functorch.utils import unwrap_dead_wrappers
+from torch.autograd import Function, forward_ad, profiler
+
+__all__ = ["apply_function", "assert_on_device", "is_plain_call", "is_transformed"]
+
+_CONSTANTS = frozenset((str, int, float, bool))
+_PLAIN = [
+    f"{layer}{device}" for layer in ("", "Autograd", "Autocast") for device in ("CPU", "CUDA")
+]
+_KEYS = (getattr(DispatchKey, name) for name in (*_PLAIN, "ADInplaceOrView", "BackendSelect"))
+_UNUSUAL = ~reduce(or_, map(DispatchKeySet, _KEYS)).raw_repr()
+
+
+def is_plain_call(args: Sequence[Any]) -> bool:
+    """True if the dispatcher would only pass the call on, which costs more than a small kernel.
+
+    Modes, transforms, tracing, subclasses and lazy tensors each show as a dispatch key.
+    """
+    if profiler._is_profiler_enabled:
+        return False
+    keys = _dispatch_tls_local_include_set().raw_repr()
+    for arg in args:
+        if type(arg) is list:
+            if not _CONSTANTS.issuperset(map(type, arg)) and not is_plain_call(arg):
+                return False
+        elif arg is not None and type(arg) not in _CONSTANTS:
+            if not isinstance(arg, Tensor):
+                return False
+            keys |= _dispatch_keys(arg).raw_repr()
+    return not keys & _UNUSUAL and not torch.overrides.has_torch_function(args)
+
+
+def is_transformed() -> bool:
+    """True under `torch.func` or forward mode, where `requires_grad` misses some derivatives."""
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def apply_function(function: type[Function], args: Sequence[Any]) -> Any:
+    """`function.apply(*args)` outside transforms, without its slow look at the signature."""
+    return super(Function, function).apply(*unwrap_dead_wrappers(tuple(args)))  # type: ignore[misc]
+
+
+# These two read flags that cannot be imported by name: fail now if one is gone.
+is_plain_call(())
+is_transformed()

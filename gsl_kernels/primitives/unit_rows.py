@@ -1,0 +1,63 @@
+"""Rows scaled to length 1: a formula for any device, and one fused pass on the CPU."""
+
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends import cpu
+from ..backends.dtypes import accumulator, cast
+from .registration import Gradients, operator
+
+
+def unit_rows(x: Tensor) -> Tensor:
+    """Rows scaled to length 1, without overflow. A zero row stays zero, with zero gradient.
+
+    Args:
+        x: `[..., n, d]`.
+
+    Returns:
+        `[..., n, d]`, in at least float32.
+
+    Example:
+        >>> import torch, gsl_kernels as gk
+        >>> gk.scores.unit_rows(torch.tensor([[3e30, 4e30], [0.0, 0.0]]))
+        tensor([[0.6000, 0.8000],
+                [0.0000, 0.0000]])
+    """
+    x = cast(x, accumulator(x.dtype))
+    return split_lengths(x)[0] if x.is_cpu else unit_rows_formula(x)
+
+
+def unit_rows_formula(x: Tensor) -> Tensor:
+    x = x.contiguous()
+    if x.shape[-1] == 0:
+        return x
+    # Dividing by the largest entry keeps the squares in range, and makes the norm 0 or >= 1.
+    largest = x.detach().abs().amax(-1, keepdim=True)
+    x = x / largest.masked_fill(largest == 0, inf)
+    return x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min(0.5)
+
+
+def _like_split(x: Tensor) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty((*x.shape[:-1], 1))
+
+
+def _saved_outputs(call: Any, output: tuple[Tensor, Tensor]) -> dict[str, Any]:
+    return {"x": None, "unit": output[0], "length": output[1]}
+
+
+def _gradient(call: Any, grad: Tensor | None, grad_length: Tensor | None) -> Gradients:
+    total = None if grad_length is None else grad_length * call.unit  # in a second derivative
+    if grad is None:
+        return {"x": total}
+    along = (grad * call.unit).sum(-1, keepdim=True)
+    across = torch.addcmul(grad, call.unit, along, value=-1) / call.length
+    return {"x": across if total is None else across + total}
+
+
+@operator(_like_split, ("x",), _gradient, _saved_outputs)
+def split_lengths(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The unit rows and their lengths. That of a zero row is inf, which zeroes its gradient."""
+    return cpu.unit_rows(x, *_like_split(x))
