@@ -32,7 +32,7 @@ class CMakeBuild(build_ext):
 setup(
     packages=find_packages(include=["gsl_kernels*"]) + find_packages("python"),
     package_dir={"gsl_models": "python/gsl_models"},
-    package_data={"": ["py.typed"]},
+    package_data={"": ["py.typed", "*.toml"]},
     # Outside the package, so that they are found even when a checkout shadows the installed copy.
     ext_modules=[
         Extension("_gsl_kernels", sources=[]),

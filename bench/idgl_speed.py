@@ -13,6 +13,8 @@ import torch
 from gsl_models.cli.options import add_training_options, chosen_settings
 from gsl_models.data import Split, load_dataset
 from gsl_models.memory import process_peak_mb
+from gsl_models.models import find_model
+from gsl_models.presets import with_dataset
 from gsl_models.reference import DenseIDGL
 from gsl_models.training import Trainer
 from gsl_models.training.fitting import make_trainer
@@ -29,12 +31,12 @@ def main() -> None:
     args = parser.parse_args()
 
     benchmark, settings = load_dataset(args.dataset, args.root), chosen_settings(args)
-    benchmark.data.name = benchmark.name
+    preset = with_dataset(find_model(args.model), benchmark.name, settings.get("preset", ""))
     split, epochs = benchmark.split_of(0), settings.pop("epochs", 3)
     torch.manual_seed(0)
     if split and args.examples:
         split = Split(*(ids[torch.randperm(len(ids))[: args.examples]] for ids in split))
-    settings = {"warmup": 0, **settings}
+    settings = {"warmup": 0, **settings, "preset": preset}
     ours = make_trainer(args.model, benchmark.data, 0, args.device, split=split, **settings)
     device, counts = ours.model.first.device, []
     print(f"{args.model} on {benchmark.name}, {device}, {torch.get_num_threads()} threads")

@@ -11,9 +11,11 @@ from torch import Tensor
 
 import gsl_kernels as gk
 from gsl_models import GraphLearner
-from gsl_models.data import load_dataset
+from gsl_models.data import Benchmark, load_dataset
 from gsl_models.memory import keep_freed_memory
+from gsl_models.models import find_model
 from gsl_models.nn import Layout
+from gsl_models.presets import with_dataset
 from gsl_models.training import Trainer
 from gsl_models.training.fitting import make_trainer
 
@@ -38,15 +40,15 @@ class DenseSparsemax(GraphLearner):
         return gk.Graph.from_edge_index(torch.cat(edges, 1), torch.cat(weights), len(x))
 
 
-def contender(label: str, data: object, **options: object) -> Trainer:
+def contender(label: str, benchmark: Benchmark, **options: object) -> Trainer:
     """`label` is a model's name, or NAME:SPARSIFIER, where "entmax" is `DenseSparsemax`."""
     name, _, sparsifier = label.partition(":")
     if sparsifier not in ("", "entmax"):
         options["sparsifier"] = sparsifier
-    if not name.startswith(("sagpool", "hgp-sl")):  # the same widths for all
-        options["preset"] = "paper"
+    paper = "" if name.startswith(("sagpool", "hgp-sl")) else "paper"  # the same widths for all
+    options["preset"] = with_dataset(find_model(name), benchmark.name, paper)
     torch.manual_seed(0)
-    trainer = make_trainer(name, data, **options)
+    trainer = make_trainer(name, benchmark.data, **options)
     for module in trainer.model.modules():
         if sparsifier == "entmax" and isinstance(module, GraphLearner):
             module.__class__ = DenseSparsemax
@@ -65,10 +67,9 @@ def main() -> None:
     args = parser.parse_args()
     keep_freed_memory()  # as gslk does
     benchmark = load_dataset(args.dataset, args.root)
-    benchmark.data.name = benchmark.name
     split = benchmark.split_of(0)
     labels = args.models or (GRAPH_MODELS if benchmark.folds else NODE_MODELS)
-    trainers = [contender(x, benchmark.data, device=args.device, split=split) for x in labels]
+    trainers = [contender(x, benchmark, device=args.device, split=split) for x in labels]
     for _ in range(args.epochs):
         for trainer in trainers:
             trainer.run_epoch()

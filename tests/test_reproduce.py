@@ -9,6 +9,8 @@ import pytest
 from filelock import FileLock
 
 from gsl_models.cli import main as gslk
+from gsl_models.models import find_model
+from gsl_models.presets import resolve
 from gsl_models.training import Trainer
 from models.samples import stand_ins
 
@@ -114,7 +116,12 @@ def test_the_command_says_what_it_has_not_run(bench, tmp_path, capsys):
 
 
 def test_every_cell_of_every_table_has_valid_settings(bench, recorded):
-    assert len({(cell.model, cell.settings) for cell in bench.cells_in_use(recorded)}) > 200
+    cells = bench.cells_in_use(recorded)
+    assert len({(cell.model, cell.settings) for cell in cells}) > 200
+    for cell in cells:
+        spec, shape = find_model(cell.model), cell.shape
+        passed = resolve(spec, shape.level, shape.has_edges, cell.arguments)
+        assert not any(passed.unused(shape).get(key) for key in cell.arguments), cell
 
 
 def test_pictures(bench, runner):

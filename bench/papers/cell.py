@@ -1,11 +1,12 @@
 """One figure of a table: a model on a data set, over seeds or folds."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from gsl_models.models import find_model
-from gsl_models.models.settings import Settings
+from gsl_models.models.settings import Settings, Shape
+from gsl_models.presets import resolve, with_dataset
 
 CITATIONS = ("Cora", "CiteSeer", "PubMed", "CoraFull")
 TABULAR = ("Wine", "Cancer", "Digits")
@@ -33,12 +34,25 @@ class Cell:
         return [(seed, fold) for seed in self.seeds for fold in range(self.folds) or [None]]
 
     @property
+    def shape(self) -> Shape:
+        """What is known of the data without loading it. The widths are placeholders."""
+        name, extras = self.dataset, {"vectors": None} if self.dataset in TEXT else {}
+        level = "node" if name in CITATIONS + TABULAR else "graph"
+        return Shape(1, 1, level, name == "MRD", name not in TABULAR + TEXT, extras=extras)
+
+    @property
     def settings(self) -> Settings:
         """With today's presets, so that a change to one outdates the results that it touches."""
-        level = "node" if self.dataset in CITATIONS + TABULAR else "graph"
-        has_edges = self.dataset not in TABULAR + TEXT
-        settings = find_model(self.model).resolve(level, has_edges, self.dataset, self.overrides)
+        spec, shape = find_model(self.model), self.shape
+        preset = with_dataset(spec, self.dataset, self.overrides.get("preset", ""))
+        settings = resolve(spec, shape.level, shape.has_edges, self.overrides | {"preset": preset})
         return replace(settings, preset="")
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The settings for `fit`, which refuses any that another one has left without effect."""
+        unused = self.settings.unused(self.shape)
+        return {key: value for key, value in asdict(self.settings).items() if not unused.get(key)}
 
     def but(self, **overrides: Any) -> "Cell":
         return replace(self, overrides=self.overrides | overrides)

@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import redirect_stdout, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
@@ -57,7 +57,7 @@ class Runner:
                 if run not in self.store.runs(cell):
                     result = self.train(cell, run)
                     record = _record(cell, run, result)
-                    self.store.add(cell, record, environment(result.model.scaler.shift.device))
+                    self.store.add(cell, record, environment(result.model.device))
                     print(f"{cell}: {record}", file=sys.stderr, flush=True)
                     path.unlink()
 
@@ -71,7 +71,7 @@ class Runner:
             self.device,
             split=source.split_of(seed, fold),
             callbacks=[Checkpoint(self._checkpoint(cell, run), CHECKPOINT_SECONDS)],
-            **asdict(cell.settings),
+            **cell.arguments,
         )
 
     def _checkpoint(self, cell: Cell, run: Run) -> Path:

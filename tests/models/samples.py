@@ -26,6 +26,13 @@ def communities(n=90, classes=3, d=8):
     return Data(x=x, y=y, edge_index=(linked | linked.T).nonzero().T)
 
 
+def bag_of_words():
+    data = communities()
+    topic = torch.arange(300) % 3 == data.y[:, None]
+    data.x = (torch.rand(90, 300) < torch.where(topic, 0.1, 0.01)).float()
+    return data
+
+
 def labelled_graphs(count=40, d=4):
     """A graph task in which the mean of the features tells the class."""
     graphs = [random_graph(4 + i % 7, d, dtype=torch.float32) for i in range(count)]

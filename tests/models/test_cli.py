@@ -13,7 +13,7 @@ import gsl_kernels as gk
 from gsl_models.cli import main
 from gsl_models.memory import MB, peak_extra_mb
 
-from .samples import write_tu
+from .samples import stand_ins, write_tu
 
 
 def train(capsys, words, *more):
@@ -48,12 +48,27 @@ def test_train_on_any_tu_set(options, runs, tmp_path, capsys):
         ("gcn --device cuda:99", "cannot be used"),
         ("gcn --vectors glove.txt", "vectors does not apply"),
         ("dgsln-h", "data set of graphs"),
+        ("gcn --folds 2", "Wine has no folds"),
+        ("gcn --split folds", "Wine has no folds"),
+        ("gcn --split random --folds 2", "--folds does not apply"),
+        ("gcn --set batch_size=8", "batch_size would have no effect"),
     ],
 )
 def test_a_mistake_gets_one_line(words, message, capsys):
     assert main(["train", *words.split(), "--dataset", "Wine"]) == 2
     printed = capsys.readouterr()
     assert message in printed.err and printed.err.count("\n") == 1 and not printed.out
+
+
+@pytest.mark.parametrize(("asked", "context"), [("", 64), ("paper", 0)])
+def test_train_passes_the_data_sets_preset_and_prints_it(asked, context, capsys, monkeypatch):
+    stand_ins(monkeypatch)
+    words = f"dgsln --dataset Cora --epochs 1 --preset={asked}"
+    settings = train(capsys, words)[0]["settings"]
+    assert (settings["context"], settings["scaling"]) == (context, "rows")
+    assert main(["train", *words.split()]) == 0
+    assert f"preset: cora,{asked}".strip(",") in capsys.readouterr().out.splitlines()
+    assert main(["train", *words.split(), "--split", "random"]) == 2
 
 
 def test_info_as_a_module(capsys, monkeypatch):

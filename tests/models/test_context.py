@@ -21,7 +21,7 @@ def test_at_full_width_it_keeps_every_inner_product(n, d, hops, words):
     torch.manual_seed(n)
     graph, context = random_graph(n, d), Context(d, 16, hops).double()
     x = expected = graph.x.relu()
-    context.fit(to_csr(x) if words else x)
+    context.fit(to_csr(x) if words else x, words)
     if words:
         expected = normalize(x * torch.log1p(n / (1 + (x > 0).sum(0))))
     spread = dense.normalized(dense.adjacency_of(graph)).matrix_power(hops)

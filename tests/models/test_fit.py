@@ -13,22 +13,16 @@ import gsl_models as gm
 from gsl_models.data import features
 from gsl_models.models import GCN, MODELS, ModelSpec
 from gsl_models.models.stack import StackSettings
+from gsl_models.presets import resolve
 from gsl_models.training import Callback
 
-from .samples import communities, labelled_graphs
+from .samples import bag_of_words, communities, labelled_graphs
 
 QUICK = {"hidden": 16, "lr": 0.02, "batch_size": 16}
 
 
 def fit(name, data, **options):
     return gm.fit(name, data, device="cpu", **{"epochs": 2, **options})
-
-
-def bag_of_words():
-    data = communities()
-    topic = torch.arange(300) % 3 == data.y[:, None]
-    data.x = (torch.rand(90, 300) < torch.where(topic, 0.1, 0.01)).float()
-    return data
 
 
 @pytest.mark.parametrize("name", ["gcn", "dgsln", "dgsln-fast"])
@@ -49,7 +43,8 @@ def test_learns_a_node_task(name, make):
 @pytest.mark.parametrize("make", [communities, bag_of_words, labelled_graphs])
 def test_the_tuned_preset_learns_and_is_saved_whole(make, tmp_path):
     data = make()
-    result = fit("dgsln", data, preset="tuned", epochs=20, batch_size=8)
+    batches = {"batch_size": 8} if make is labelled_graphs else {}
+    result = fit("dgsln", data, preset="tuned", epochs=20, **batches)
     assert result.val_score > 0.85 and result.test_score > 0.7
     result.save(tmp_path / "model.pt")
     assert torch.equal(gm.load(tmp_path / "model.pt").predict(data), result.predict())
@@ -178,11 +173,11 @@ def test_presets_yield_to_the_callers_values():
 
 @pytest.mark.parametrize("name", ["gcn", "dgsln"])
 @pytest.mark.parametrize("dataset", ["Cora", "CiteSeer", "PubMed", "PROTEINS", "DD", "NCI1"])
-def test_the_paper_preset_undoes_a_data_sets(name, dataset):
+def test_the_paper_preset_replaces_a_data_sets_but_for_its_scaling(name, dataset):
     spec, level = MODELS[name], "graph" if dataset.isupper() else "node"
-    plain = spec.resolve(level, True, "", {})
-    assert spec.resolve(level, True, dataset, {}) != plain
-    assert spec.resolve(level, True, dataset, {"preset": "paper"}) == replace(plain, preset="paper")
+    own, paper = (resolve(spec, level, True, {"preset": x}) for x in (dataset, f"{dataset},paper"))
+    plain = replace(resolve(spec, level, True, {}), scaling=own.scaling)
+    assert replace(own, preset="") != plain == replace(paper, preset="")
 
 
 @pytest.mark.parametrize(

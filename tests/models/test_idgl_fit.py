@@ -8,6 +8,7 @@ from torch_geometric.data import Batch, Data
 
 import gsl_models as gm
 from gsl_models.models import find_model
+from gsl_models.presets import resolve
 
 from .samples import communities, labelled_graphs
 
@@ -58,7 +59,8 @@ def test_warmup_runs_pass_zero_alone(epochs, iterates, tmp_path):
 @pytest.mark.parametrize("name", ["idgl", "idgl-anchor"])
 @pytest.mark.parametrize("data", [communities, labelled_graphs])
 def test_convergence(name, data):
-    result = gm.fit(name, data(), epochs=2, batch_size=3, hidden=8)
+    batches = {"batch_size": 3} if data is labelled_graphs else {}
+    result = gm.fit(name, data(), epochs=2, hidden=8, **batches)
     records, fixed = gm.convergence(result), gm.convergence(result, iterations=12)
     assert isnan(records[0]["change"])
     assert records[-1]["change"] <= result.settings.tolerance < records[1]["change"]
@@ -70,7 +72,7 @@ def test_convergence(name, data):
 
 
 def test_ablations_lie_over_the_published_settings():
-    chosen = find_model("idgl").resolve("node", False, "Digits", {"preset": "no-regularizer"})
+    chosen = resolve(find_model("idgl"), "node", False, {"preset": "digits,no-regularizer"})
     assert (chosen.heads, chosen.warmup, chosen.smoothness, chosen.barrier) == (8, 120, 0, 0)
 
 

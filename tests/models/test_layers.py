@@ -85,7 +85,8 @@ def test_learner_on_any_batch(divergence, reduction, **options):
 @pytest.mark.parametrize("width", [3, 8])
 @pytest.mark.parametrize("options", [{}, {"share_weight": True}, {"learn": False}], ids=str)
 def test_conv(width, options):
-    module, batch = dense.shaken(GSLConv(5, width, regularizer=HEAVY, **options)), random_batch()
+    options = options if "learn" in options else {"regularizer": HEAVY, **options}
+    module, batch = dense.shaken(GSLConv(5, width, **options)), random_batch()
     xs, fused, penalties = zip(*(dense.conv(module, *p) for p in pieces(batch)), strict=True)
     x, edges, weights, penalty = module(*inputs_of(batch), return_graph=True)
     torch.testing.assert_close(module(*inputs_of(batch)), x)

@@ -7,6 +7,7 @@ from torch_geometric.data import Batch
 from gsl_kernels.graph import StoredGraph
 from gsl_models import GraphLearner
 from gsl_models.models import Shape, find_model
+from gsl_models.presets import resolve
 
 from . import dense
 from .samples import random_graph
@@ -18,7 +19,7 @@ GRAPH_MODELS = ["gcn", "sagpool-g", "sagpool-h", "hgp-sl"] + [
 
 def build(name, level="graph", **values):
     spec = find_model(name)
-    settings = spec.resolve(level, True, "", {"hidden": 6, "dropout": 0.0, **values})
+    settings = resolve(spec, level, True, {"hidden": 6, "dropout": 0.0, **values})
     shape = Shape(5, 3, level, num_nodes=20 if level == "node" else None)
     return dense.shaken(spec.build(shape, settings))
 

@@ -64,9 +64,9 @@ def test_a_version_1_checkpoint_resumes(name, tmp_path):
 def test_a_file_holds_only_plain_values(fitted, tmp_path):
     fitted.save(tmp_path / "model.pt")
     content = torch.load(tmp_path / "model.pt", weights_only=True)
-    assert content["version"] == 1
-    torch.save(content | {"version": 2}, tmp_path / "model.pt")
-    with pytest.raises(ValueError, match=r"format version 2.*upgrade"):
+    assert content["version"] == 2
+    torch.save(content | {"version": 3}, tmp_path / "model.pt")
+    with pytest.raises(ValueError, match=r"format version 3.*upgrade"):
         gm.load(tmp_path)
 
 

@@ -47,7 +47,7 @@ def _learn(args: argparse.Namespace) -> Tensor:
     data, split = digits.data, digits.split(args.seed)
     print(f"Digits: {len(data.x):,} images, no edges, {len(split.train)} training labels")
     learned, plain = (
-        fit(name, data, args.seed, "cpu", split=split, progress=not args.quiet)
+        fit(name, data, args.seed, "cpu", split=split, preset="digits", progress=not args.quiet)
         for name in ("dgsln", "gcn")
     )
     print(f"  test accuracy with a learned graph (DGSLN)  {learned.test_score:.1%}")

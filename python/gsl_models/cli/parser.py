@@ -86,7 +86,6 @@ def _train(parser: ArgumentParser) -> None:
     add(
         "--split",
         choices=("folds", "random"),
-        default="folds",
         help="for TU data sets: ten folds for each seed (default), or one 80/10/10 split",
     )
     add("--folds", type=positive, metavar="N", help="run the first N folds only")

@@ -14,7 +14,9 @@ import torch.distributed as dist
 from ..data import load_dataset
 from ..memory import process_peak_mb
 from ..models import find_model
+from ..presets import with_dataset
 from ..training import distributed, fit
+from ..training.devices import find_device
 from .options import chosen_settings
 
 
@@ -24,15 +26,22 @@ def evaluate(args: argparse.Namespace, shared: bool = False, **options: Any) -> 
     `shared` says that the other ranks of a process group make the same call.
     """
     spec, settings = find_model(args.model), chosen_settings(args)
-    spec.resolve(spec.levels[0], True, "", settings)  # refuse a bad setting before the slow part
+    find_device(args.device)  # refuse mistakes before the slow part
+    spec.settings.from_dict(settings)
     with redirect_stdout(sys.stderr), distributed.in_turns() if shared else nullcontext():
         given = {name: getattr(args, name) for name in ("vectors", "attributes")}
         given = {name: value for name, value in given.items() if value is not None}
         benchmark = load_dataset(args.dataset, args.root, **given)
-    benchmark.data.name = benchmark.name
+    settings["preset"] = with_dataset(spec, benchmark.name, settings.get("preset", ""))
+    if args.split == "random" and benchmark.split is None:
+        raise ValueError(f"--split does not apply to {benchmark.name}, which has a public split")
+    if args.split == "random" and args.folds:
+        raise ValueError("--folds does not apply to --split random")
+    if (args.split == "folds" and not benchmark.folds) or (args.folds or 0) > len(benchmark.folds):
+        raise ValueError(f"{benchmark.name} has {len(benchmark.folds) or 'no'} folds")
     runs: list[dict[str, Any]] = []
     seconds = []
-    folds = range(len(benchmark.folds[: args.folds]) if args.split == "folds" else 0)
+    folds = range(0 if args.split == "random" else args.folds or len(benchmark.folds))
     for seed, fold in product(range(args.seeds), folds or [None]):
         split = benchmark.split_of(seed, fold)
         label = f"seed {seed}" if fold is None else f"seed {seed}, fold {fold}"
@@ -55,7 +64,7 @@ def evaluate(args: argparse.Namespace, shared: bool = False, **options: Any) -> 
         "test_scores": tests,
         "val_scores": vals,
         "runs": runs,
-        "device": str(result.model.scaler.shift.device),
+        "device": str(result.model.device),
         "settings": asdict(result.settings),
     }
 
@@ -70,6 +79,7 @@ def show(report: dict[str, Any], as_json: bool) -> None:
         f"test {report['test_mean']:.1f} ± {report['test_std']:.1f}, "
         f"validation {report['val_mean']:.1f} ({count} run{'s' * (count > 1)})"
     )
+    print(f"preset: {report['settings']['preset'] or 'none'}")
     peak = "" if memory is None else f", peak memory {memory:.0f} MB"
     print(f"{1000 * report['epoch_seconds']:.1f} ms an epoch on {report['device']}{peak}")
 

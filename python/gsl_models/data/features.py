@@ -1,4 +1,7 @@
-"""Node features, dense or sparse (CSR), behind the few operations that models need."""
+"""The operations that models need on node features, for a dense or a sparse (CSR) tensor.
+
+In this package, "sparse" always means torch's storage layout, never a tensor's content.
+"""
 
 import warnings
 
@@ -7,25 +10,41 @@ from torch import Tensor, nn
 
 import gsl_kernels as gk
 
-SPARSE_DENSITY = 0.15
-SPARSE_WIDTH = 256
-"""Features at least this wide and at most that dense are faster to use as CSR."""
+CSR_MIN_WIDTH = 256
+CSR_MAX_DENSITY = 0.15
+"""Features this wide or wider, with at most this share of non-zeros, are faster as CSR."""
 
 
 def is_sparse(x: Tensor) -> bool:
+    """Whether `x` has one of torch's sparse layouts."""
     return x.layout != torch.strided
 
 
 def to_dense(x: Tensor) -> Tensor:
+    """`x` as an ordinary tensor."""
     return x.to_dense() if is_sparse(x) else x
 
 
 def to_csr(x: Tensor) -> Tensor:
+    """The matrix `x` in the CSR layout."""
     if x.layout == torch.sparse_csr:
         return x
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
         return x.to_sparse().coalesce().to_sparse_csr()
+
+
+def stored_values(x: Tensor) -> Tensor:
+    """The entries that `x` stores: all of them, if it is dense."""
+    return to_csr(x).values() if is_sparse(x) else x
+
+
+def to_faster_layout(x: Tensor) -> Tensor:
+    """`x` as CSR if it is wide and mostly zero, and otherwise dense, however it came."""
+    if x.dim() != 2 or x.shape[1] < CSR_MIN_WIDTH:
+        return to_dense(x)
+    mostly_zero = int(stored_values(x).count_nonzero()) <= CSR_MAX_DENSITY * x.numel()
+    return to_csr(x) if mostly_zero else to_dense(x)
 
 
 def with_values(x: Tensor, values: Tensor) -> Tensor:
@@ -37,15 +56,6 @@ def with_values(x: Tensor, values: Tensor) -> Tensor:
 
 def _row_of_entries(x: Tensor) -> Tensor:
     return torch.repeat_interleave(x.crow_indices().diff(), output_size=len(x.values())).long()
-
-
-def is_bag_of_words(x: Tensor) -> bool:
-    """Whether `x` is wide and mostly zero."""
-    if is_sparse(x):
-        return True
-    if not x.is_floating_point() or x.dim() != 2 or x.shape[1] < SPARSE_WIDTH:
-        return False
-    return int(x.count_nonzero()) <= SPARSE_DENSITY * x.numel()
 
 
 def dropout(x: Tensor, p: float, training: bool = True) -> Tensor:
@@ -77,39 +87,3 @@ def unit_norm(x: Tensor, p: int) -> Tensor:
     values, row = x.values(), _row_of_entries(x)
     norm = values.new_zeros(x.shape[0]).index_add(0, row, values.abs() ** p) ** (1 / p)
     return with_values(x, values / norm.clamp_min(1e-12)[row])
-
-
-class Scaler(nn.Module):
-    """Scales features as `fit` decided, and is saved with the model. It starts as the identity."""
-
-    shift: Tensor
-    factor: Tensor
-    MODES = ("none", "rows", "standard")
-
-    def __init__(self, features: int) -> None:
-        super().__init__()
-        self.mode = "none"
-        self.register_buffer("shift", torch.zeros(features))
-        self.register_buffer("factor", torch.ones(features))
-
-    def get_extra_state(self) -> Tensor:
-        return torch.tensor(self.MODES.index(self.mode))
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self.mode = self.MODES[int(state)]
-
-    def fit(self, x: Tensor, mode: str) -> None:
-        """ "rows" divides each row by its L1 norm, and "standard" z-scores each column."""
-        self.mode = mode
-        if mode == "standard":
-            std, mean = torch.std_mean(to_dense(x), 0, correction=0)
-            self.shift.copy_(mean)
-            self.factor.copy_(torch.where(std > 0, 1 / std, 0))
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.mode == "standard":
-            return (to_dense(x) - self.shift) * self.factor
-        return x if self.mode == "none" else unit_norm(x, 1)
-
-    def extra_repr(self) -> str:
-        return self.mode

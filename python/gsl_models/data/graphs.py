@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
+from torch.utils.data import DataLoader
+from torch_geometric.data import Batch, Data
 
 from .features import to_dense
 
@@ -20,6 +21,38 @@ def degree_features(edge_index: Tensor | None, num_nodes: int) -> Tensor:
     degree = torch.bincount(edge_index[1], minlength=num_nodes)[:, None]
     x = torch.zeros(num_nodes, MAX_DEGREE + 1, device=degree.device)
     return torch.cat((x.scatter_(1, degree.clamp_max(MAX_DEGREE), 1.0), degree.log1p()), 1)
+
+
+def tensors_of(graph: Data) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """A graph's `x`, `edge_index` and `edge_weight`. One with no `x` gets degree features."""
+    x, edges, weights = (
+        None if value is None else torch.as_tensor(value).detach()
+        for value in (graph.x, graph.edge_index, graph.edge_weight)
+    )
+    if edges is None and (name := next((n for n in ("adj_t", "adj") if n in graph), None)):
+        raise ValueError(f"the data holds its edges as {name}: give them as edge_index")
+    if x is None or x.shape[1:] == (0,):
+        x = degree_features(edges, graph.num_nodes or 0)
+    return x, edges, weights
+
+
+def has_node_labels(graph: Data) -> bool:
+    """Whether `y` has a row for each node, and there are several."""
+    rows = getattr(graph.y, "shape", ())[:1]
+    return bool(rows) and rows[0] == graph.num_nodes > 1
+
+
+def _graph_labels(graphs: list[Data]) -> Tensor | None:
+    """`[graphs, targets]`, or None unless every graph has a `y`."""
+    if any(graph.y is None for graph in graphs):
+        return None
+    ys = [torch.as_tensor(graph.y).flatten() for graph in graphs]
+    if any(len(y) != len(ys[0]) for y in ys) or all(map(has_node_labels, graphs)):
+        raise ValueError(
+            "each graph of a data set must have one label y, of shape [1] or [1, targets], not one "
+            "a node. To label the nodes of several graphs, pass Batch.from_data_list(graphs)"
+        )
+    return torch.stack(ys).cpu()
 
 
 def _pointers(sizes: Tensor) -> Tensor:
@@ -42,51 +75,42 @@ class GraphSet:
     edge_ptr: Tensor
     edge_weight: Tensor | None = None
     y: Tensor | None = None
-    name: str = ""
     extras: dict[str, Any] = field(default_factory=dict)
 
     @staticmethod
-    def of(dataset: "Iterable[Data] | GraphSet") -> "GraphSet":
-        """From a PyG data set or a list of `Data`. Graphs without `x` get degree features."""
+    def of(dataset: Any, labels: bool = True) -> "GraphSet":
+        """From a PyG data set, `DataLoader`, `Batch`, `Data`, or a list of the last two.
+
+        Graphs without `x` get degree features. With `labels=False`, `y` is not read.
+        """
+        dataset = dataset.dataset if isinstance(dataset, DataLoader) else dataset
         if isinstance(dataset, GraphSet):
             return dataset
-        graphs = list(dataset) if isinstance(dataset, Iterable) else [dataset]
+        several = isinstance(dataset, Iterable) and not isinstance(dataset, Data)
+        graphs = []
+        for item in dataset if several else [dataset]:
+            graphs += item.to_data_list() if isinstance(item, Batch) else [item]
         if not graphs or not all(isinstance(graph, Data) for graph in graphs):
             raise TypeError("data must be a PyG Data, or a non-empty data set or list of them")
+        xs, indices, weights = zip(*map(tensors_of, graphs), strict=True)
         none = torch.empty((2, 0), dtype=torch.int64)
-        edges = [none if g.edge_index is None else g.edge_index.cpu().long() for g in graphs]
-        xs = [
-            degree_features(g.edge_index, g.num_nodes)
-            if g.x is None or g.x.shape[1:] == (0,)
-            else to_dense(g.x)
-            for g in graphs
-        ]
+        edges = [none if index is None else index.cpu().long() for index in indices]
         for i, (x, index) in enumerate(zip(xs, edges, strict=True)):
             if x.shape[1:] != xs[0].shape[1:]:
                 raise ValueError(f"graph {i} has x of shape {list(x.shape)}, unlike graph 0")
             if index.numel() and not 0 <= index.min() <= index.max() < len(x):
                 raise IndexError(f"graph {i} has an edge_index outside its {len(x)} nodes")
-        weight = y = None
-        if any(g.edge_weight is not None for g in graphs):
-            weight = torch.cat(
-                [
-                    torch.ones(index.shape[1]) if g.edge_weight is None else g.edge_weight.cpu()
-                    for g, index in zip(graphs, edges, strict=True)
-                ]
-            )
-        if all(g.y is not None for g in graphs):
-            ys = [torch.as_tensor(g.y).flatten() for g in graphs]
-            if any(len(target) != len(ys[0]) for target in ys):
-                raise ValueError("each graph of a data set must have one label y, not one a node")
-            y = torch.stack(ys).cpu()
+        weight = None
+        if any(given is not None for given in weights):
+            pairs = zip(weights, edges, strict=True)
+            weight = torch.cat([torch.ones(e.shape[1]) if w is None else w.cpu() for w, e in pairs])
         return GraphSet(
-            torch.cat(xs).detach().cpu(),
+            torch.cat([to_dense(x) for x in xs]).cpu(),
             _pointers(torch.tensor([len(x) for x in xs])),
             torch.cat(edges, 1),
             _pointers(torch.tensor([index.shape[1] for index in edges])),
             weight,
-            y,
-            str(getattr(dataset, "name", "")),
+            _graph_labels(graphs) if labels else None,
             dict(getattr(dataset, "extras", {})),
         )
 

@@ -1,7 +1,8 @@
 """Training, validation and test examples."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import combinations
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,20 +18,33 @@ class Split(NamedTuple):
 
     def checked(self, y: Tensor) -> "Split":
         """The labelled examples of each part, which must not overlap."""
-        known, parts = is_labelled(y), []
-        for name, given in zip(self._fields, self, strict=True):
-            ids = torch.as_tensor(given).cpu()
-            if ids.dtype == torch.bool and ids.shape != known.shape:
-                raise ValueError(f"{name}_mask must have shape [{len(y)}], got {list(ids.shape)}")
-            ids = ids.nonzero().squeeze(1) if ids.dtype == torch.bool else ids.long()
-            if len(ids) and not 0 <= ids.min() <= ids.max() < len(y):
-                raise IndexError(f"the {name} split must hold indices from 0 to {len(y) - 1}")
-            parts.append(ids[known[ids]])
-        if not len(parts[0]):
+        parts = {name: _indices(name, given, y) for name, given in self._asdict().items()}
+        if not len(parts["train"]):
             raise ValueError("there is no labelled example to train on")
-        if bool(torch.isin(parts[2], torch.cat(parts[:2])).any()):
-            raise ValueError("the test examples overlap the training or validation ones")
-        return Split(*parts)
+        for first, second in combinations(parts, 2):
+            if shared := int(torch.isin(parts[first], parts[second]).sum()):
+                raise ValueError(f"{first} and {second} overlap: {shared:,} examples are in both")
+        return Split(**parts)
+
+
+def _indices(name: str, given: Any, y: Tensor, is_mask: bool = False) -> Tensor:
+    """The labelled examples among those that a mask or a list of indices names."""
+    ids = torch.as_tensor(given).cpu()
+    zeros_and_ones = len(ids) == len(y) > 2 and bool(((ids == 0) | (ids == 1)).all())
+    if is_mask or zeros_and_ones or ids.dtype == torch.bool:
+        if ids.shape != (len(y),):
+            raise ValueError(f"{name}_mask must have shape [{len(y)}], got {list(ids.shape)}")
+        ids = ids.nonzero().squeeze(1)
+    ids = ids.long()
+    if len(ids) and not 0 <= ids.min() <= ids.max() < len(y):
+        raise IndexError(f"the {name} split must hold indices from 0 to {len(y) - 1}")
+    known = is_labelled(y)[ids]
+    if name == "train" and not y.is_floating_point() and not known.all():
+        raise ValueError(
+            f"the training examples include class {int(y[ids].min())}, which means unlabelled: "
+            "leave them out, or number the classes from 0"
+        )
+    return ids[known]
 
 
 def is_labelled(y: Tensor) -> Tensor:
@@ -88,10 +102,9 @@ def node_split(data: Data, y: Tensor, seed: int) -> Split:
     for name in Split._fields:
         mask = getattr(data, f"{name}_mask", None)
         if mask is not None:
+            mask = torch.as_tensor(mask)
             mask = mask[:, seed % mask.shape[1]] if mask.dim() == 2 else mask  # several splits
-            if mask.shape != known.shape:
-                raise ValueError(f"{name}_mask must have shape [{len(y)}], got {list(mask.shape)}")
-            parts[name] = (mask.cpu().bool() & known).nonzero().squeeze(1)
+            parts[name] = _indices(name, mask, y, is_mask=True)
     taken = torch.cat([torch.empty(0, dtype=torch.int64), *parts.values()])
     rest = known.index_fill(0, taken, False).nonzero().squeeze(1)
     if "train" not in parts:

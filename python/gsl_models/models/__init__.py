@@ -1,6 +1,6 @@
 """The models that `fit` and `gslk train` know by name. Importing a module registers its own."""
 
-from .base import Model, Output, Shape
+from .base import Model, Output
 from .dgsln import DGSLN, DGSLNSettings
 from .gcn import GCN
 from .hgpsl import HGPSL
@@ -8,6 +8,7 @@ from .idgl import IDGL
 from .idgl_settings import IDGLSettings
 from .registry import MODELS, ModelSpec, find_model, register
 from .sagpool import SAGPool
+from .settings import Shape
 from .topk import TopKModel
 
 __all__ = [

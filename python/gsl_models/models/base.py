@@ -1,8 +1,7 @@
 """What the training loop asks of a model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -11,24 +10,8 @@ from torch_geometric.data import Data
 import gsl_kernels as gk
 
 from ..data import GraphSet, features
-from ..nn import State
-from .settings import Settings
-
-
-@dataclass(frozen=True)
-class Shape:
-    """What a model must know of its data to be built. It is saved, so it holds plain values."""
-
-    features: int
-    outputs: int
-    """Classes, or regression targets."""
-    level: Literal["node", "graph"] = "node"
-    regression: bool = False
-    has_edges: bool = True
-    num_nodes: int | None = None
-    """The size of the one graph of a node task."""
-    extras: dict[str, Any] = field(default_factory=dict)
-    """The data's `extras` attribute: plain values and tensors, such as word vectors."""
+from ..nn import Scaler, State
+from .settings import Settings, Shape
 
 
 @dataclass
@@ -57,7 +40,17 @@ class Model(nn.Module):
     def __init__(self, shape: Shape, settings: Settings) -> None:
         super().__init__()
         self.shape, self.settings = shape, settings
-        self.scaler = features.Scaler(shape.features)
+        self.scaler, self.target_scaler = Scaler(), Scaler()
+
+    @property
+    def device(self) -> torch.device:
+        """Where the parameters are."""
+        return next(self.parameters()).device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the parameters."""
+        return next(self.parameters()).dtype
 
     @property
     def regularizing(self) -> bool:
@@ -69,28 +62,43 @@ class Model(nn.Module):
 
     def prepare(self, data: Data) -> State:
         """The work that needs no parameters. A node task does it once, a graph task per batch."""
-        x, like = self.scaled(data.x), self.scaler.shift
+        x, device = self.scaled(data.x), self.device
         edges, weights, batch = (
-            None if value is None else value.to(like.device)
+            None if value is None else value.to(device)
             for value in (data.edge_index, data.edge_weight, data.batch)
         )
-        weights = None if weights is None else weights.to(like.dtype)
+        weights = None if weights is None else weights.to(self.dtype)
         return State.of(x, edges, weights, batch, getattr(data, "num_graphs", None))
 
     def scaled(self, x: Tensor | None) -> Tensor:
-        """The features as layers get them. A node task's are sparse if they are mostly zero."""
-        like = self.scaler.shift
+        """The features as layers get them: a node task's in the faster layout, others dense."""
         if x is None or (x.shape[1] if x.dim() > 1 else 1) != self.shape.features:
             found = None if x is None else list(x.shape)
             raise ValueError(f"x must have shape [nodes, {self.shape.features}], got {found}")
-        if features.is_sparse(x) or (self.shape.level == "node" and features.is_bag_of_words(x)):
-            x = features.to_csr(x)
-        x = x.to(like.device)
-        return self.scaler(x.to(like.dtype)) if x.is_floating_point() else x  # or token ids
+        if not x.is_floating_point():  # token ids
+            return x.to(self.device)
+        store = features.to_faster_layout if self.shape.level == "node" else features.to_dense
+        x = store(x).to(self.device, torch.promote_types(x.dtype, self.dtype))
+        return store(self.scaler(x).to(self.dtype))
+
+    def scaled_targets(self, y: Tensor) -> Tensor:
+        """The labels as the loss gets them: classes as they are, regression targets z-scored."""
+        if not self.shape.regression:
+            return y.to(self.device)
+        return self.target_scaler(y).to(self.device, self.dtype)
 
     def forward(self, data: Data | State) -> Output:
-        """Takes a PyG `Data` or `Batch`, or what `prepare` made of one."""
-        return self.run(data if isinstance(data, State) else self.prepare(data))
+        """Runs the model on a PyG `Data` or `Batch`, or on what `prepare` made of one.
+
+        Regressed values are in the targets' own units for a `Data`. For a `State`, which is what
+        training passes, they are in those of `scaled_targets`.
+        """
+        if isinstance(data, State):
+            return self.run(data)
+        output = self.run(self.prepare(data))
+        values = output.logits.double() if self.shape.float64_targets else output.logits
+        output.logits = self.target_scaler.inverse(values)
+        return output
 
     def run(self, state: State) -> Output:
         raise NotImplementedError
@@ -103,7 +111,7 @@ class Model(nn.Module):
         """Called before each epoch, from 0."""
 
     def make_optimizer(self) -> torch.optim.Optimizer:
-        settings, fused = self.settings, self.scaler.shift.device.type in ("cpu", "cuda")
+        settings, fused = self.settings, self.device.type in ("cpu", "cuda")
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         return torch.optim.Adam(
             trained, settings.lr, weight_decay=settings.weight_decay, fused=fused

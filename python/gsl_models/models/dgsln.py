@@ -13,11 +13,10 @@ import gsl_kernels as gk
 from ..data import GraphSet
 from ..data.features import dropout
 from ..nn import Context, GraphLearner, GSLConv, GSLPool, Regularizer, State
-from .base import Output, Shape
+from .base import Output
 from .registry import ModelSpec, register
-from .settings import added, bounded
+from .settings import Shape, Unused, added, bounded, needs
 from .stack import PoolSettings, Stack, StackSettings, head, layer_widths
-from .stack_presets import DGSLN_START, DGSLN_WINNERS, GRAPH_TASK, Presets, searched
 
 
 @dataclass(frozen=True)
@@ -53,6 +52,33 @@ class DGSLNSettings(StackSettings, PoolSettings):
     """The first learner scores a `Context` of this width, in place of its layer's input."""
     hops: int = added(2, 0)
 
+    def unused(self, shape: Shape) -> Unused:
+        relearns = not self.fixed_graph and self.layers > 1
+        convs_learn, pools_learn = (
+            relearns or not self.context,
+            relearns and self.pooling == "hierarchical",
+        )
+        shared = self.share_weight and self.conv == "gcn"
+        trains_graph = convs_learn or self.score not in ("cosine", "l2", "dot")
+        terms = ("smoothness", "barrier", "frobenius", "divergence", "reduction")
+        return (
+            super().unused(shape)
+            | needs(self.pooling != "none", "a model that pools", "ratio")
+            | needs(self.sparsifier in ("topk", "knn"), "sparsifier=topk or knn", "k")
+            | needs(self.sparsifier == "topk", "sparsifier=topk", "ties")
+            | needs(self.fusion not in ("average", "learned"), "a fusion with gates", "gate")
+            | needs(not shape.has_edges, "data with no edges", "initial_k")
+            | needs(self.context, "a context", "hops")
+            | needs(convs_learn and self.conv == "gcn", "a learner before a GCN", "share_weight")
+            | needs(
+                pools_learn or (convs_learn and not shared),
+                "share_weight=false, and a learner that scores its layer's input",
+                "projection",
+            )
+            | needs(trains_graph, "a graph that training changes, unlike a fixed context's", *terms)
+            | needs(trains_graph and self.smoothness, "a smoothness loss", "divergence")
+        )
+
 
 def _learner_options(shape: Shape, settings: DGSLNSettings) -> dict[str, Any]:
     names = (
@@ -62,6 +88,7 @@ def _learner_options(shape: Shape, settings: DGSLNSettings) -> dict[str, Any]:
     terms = ("smoothness", "barrier", "frobenius", "divergence", "reduction")
     regularizer = Regularizer(**{name: getattr(settings, name) for name in terms})
     options = {name: getattr(settings, name) for name in names}
+    options["ties"] = settings.ties if settings.sparsifier == "topk" else "first"
     return {**options, "num_nodes": shape.num_nodes, "regularizer": regularizer}
 
 
@@ -83,7 +110,9 @@ class DGSLN(Stack):
             direct: dict[str, Any] = options | {"projection": 0}
             self.learner = GraphLearner(self.context.width, **direct)
         self.convs: Any = nn.ModuleList(
-            GSLConv(*widths, settings.conv, learn=relearn if depth else not self.learner, **own)
+            GSLConv(*widths, settings.conv, **own)
+            if (relearn if depth else not self.learner)
+            else GSLConv(*widths, settings.conv, learn=False)
             for depth, widths in enumerate(layer_widths(shape, settings))
         )
         count = {"none": 0, "global": 1, "hierarchical": settings.layers}[settings.pooling]
@@ -98,7 +127,7 @@ class DGSLN(Stack):
     def fit_inputs(self, data: Data | GraphSet) -> None:
         super().fit_inputs(data)
         if self.context is not None:
-            self.context.fit(self.scaled(data.x))
+            self.context.fit(self.scaled(data.x), words=self.settings.scaling == "rows")
 
     def prepare(self, data: Data) -> State:
         state, k = super().prepare(data), self.settings.initial_k
@@ -164,20 +193,8 @@ class DGSLN(Stack):
         return Output(classify(summary), state.regularizer, graph, summary)
 
 
-_LEVELS: Presets = {"graph": {**GRAPH_TASK, "projection": 0, "share_weight": False}}
-_SEARCHED = searched(DGSLNSettings(), _LEVELS, DGSLN_START, DGSLN_WINNERS)
-_PRINTED = {"share_weight": False, "gate": 1.0, "reduction": "sum", "ties": "all"}
-PRESETS: Presets = {
-    **_SEARCHED,
-    "no-edges": {"score": "cosine"},
-    "no-edges/node": {"share_weight": False, "projection": 0, "scale": 10.0, "k": 8, "gate": 1.0},
-    "as-printed/node": {**_SEARCHED["paper/node"], **_PRINTED, "fusion": "node", "lr": 0.1},
-    "as-printed/graph": {**_SEARCHED["paper/graph"], **_PRINTED},
-    "glcn-loss": {"smoothness": 0.01, "barrier": 0.0, "frobenius": 2e-4, "divergence": "squared"},
-}
-
 for _name, _pooling in (("dgsln", "none"), ("dgsln-g", "global"), ("dgsln-h", "hierarchical")):
     _levels = ("node", "graph") if _pooling == "none" else ("graph",)
     for _suffix, _sample in (("", None), ("-fast", 0.4)):
         _fixed = {"pooling": _pooling, "sample": _sample}
-        register(ModelSpec(_name + _suffix, DGSLNSettings, DGSLN, PRESETS, _fixed, _levels))
+        register(ModelSpec(_name + _suffix, DGSLNSettings, DGSLN, {}, _fixed, _levels))

@@ -1,7 +1,6 @@
 """What IDGL shares with its baselines, kNN-GCN and BiLSTM, so that only the graph differs."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +14,9 @@ from ..nn.conv import gcn_norm
 from ..nn.initial import nearest_graph
 from ..nn.segments import positions
 from ..nn.text import TextEncoder
-from .base import Model, Output, Shape
+from .base import Model, Output
 from .registry import ModelSpec, register
-from .settings import Settings, bounded
+from .settings import Settings, Shape, Unused, bounded, needs
 
 
 @dataclass(frozen=True)
@@ -30,12 +29,24 @@ class EncodedSettings(Settings):
     sigmoid: bool = False
     """End in a sigmoid, for regression targets between 0 and 1."""
 
+    def unused(self, shape: Shape) -> Unused:
+        return (
+            super().unused(shape)
+            | needs("vectors" in shape.extras, "text", "text_dropout", "max_tokens")
+            | needs(False, "a model with a GCN; see text_dropout", "dropout")
+            | needs(False, "a model that uses the given edges", "delete_edges", "add_edges")
+        )
+
 
 @dataclass(frozen=True)
 class KNNSettings(EncodedSettings):
     k: int = bounded(20, 1)
     """The neighbours of each node in the kNN graph, itself included."""
     feature_dropout: float = bounded(0.0, 0, 1)
+
+    def unused(self, shape: Shape) -> Unused:
+        numeric = needs("vectors" not in shape.extras, "numeric features", "feature_dropout")
+        return super().unused(shape) | numeric | {"dropout": None}
 
 
 class Encoded(Model):
@@ -123,16 +134,5 @@ class KNNGCN(Encoded):
         return Output(logits, graph=graph, embedding=z)
 
 
-_TEXT = {"patience": 10, "epochs": 100, "batch_size": 16}
-TRAINING: dict[str, dict[str, Any]] = {
-    "graph": {"hidden": 64, "lr": 1e-3, "weight_decay": 0.0, "batch_size": 32, "patience": 30},
-    "20news": {**_TEXT, "hidden": 128},
-    "mrd": {**_TEXT, "hidden": 64, "sigmoid": True},
-}
-"""The presets that the three models share."""
-
-_NEIGHBOURS = {"wine": 20, "cancer": 55, "digits": 25, "20news": 950, "mrd": 350}
-_PRESETS = TRAINING | {name: {**TRAINING.get(name, {}), "k": k} for name, k in _NEIGHBOURS.items()}
-
-register(ModelSpec("knn-gcn", KNNSettings, KNNGCN, {**_PRESETS, "node": {"monitor": "loss"}}))
-register(ModelSpec("bilstm", EncodedSettings, BiLSTM, TRAINING, levels=("graph",)))
+register(ModelSpec("knn-gcn", KNNSettings, KNNGCN))
+register(ModelSpec("bilstm", EncodedSettings, BiLSTM, levels=("graph",)))

@@ -6,10 +6,10 @@ from torch_geometric.data import Data
 from ..data.features import dropout
 from ..nn import GCNLayer, State
 from ..nn.conv import with_norm
-from .base import Output, Shape
+from .base import Output
 from .registry import ModelSpec, register
+from .settings import Shape
 from .stack import Stack, StackSettings, head, layer_widths
-from .stack_presets import GCN_START, GCN_WINNERS, GRAPH_TASK, searched
 
 
 class GCN(Stack):
@@ -37,6 +37,4 @@ class GCN(Stack):
         return Output(x, penalty, state.graph, hidden)
 
 
-PRESETS = searched(StackSettings(), {"graph": GRAPH_TASK}, GCN_START, GCN_WINNERS)
-PRESETS["few-edges"] = {"lr": 0.01, "epochs": 300}
-register(ModelSpec("gcn", StackSettings, GCN, PRESETS))
+register(ModelSpec("gcn", StackSettings, GCN))

@@ -13,17 +13,23 @@ from ..nn import GCNLayer, Layout, State, readout
 from ..nn.conv import gcn_norm
 from ..nn.pool import best_nodes
 from ..nn.whole_rows import rescored_sparsemax, whole_rows
-from .base import Model, Output, Shape
+from .base import Model, Output
 from .registry import ModelSpec, register
-from .settings import bounded
+from .settings import Shape, Unused, bounded, needs
 from .stack import PoolSettings, head, layer_widths
-from .stack_presets import POOLING
 
 
 @dataclass(frozen=True)
 class HGPSLSettings(PoolSettings):
     sparsifier: Literal["sparsemax", "topk", "dense"] = "sparsemax"
     k: int = bounded(4, 1)
+
+    def unused(self, shape: Shape) -> Unused:
+        return (
+            super().unused(shape)
+            | needs(self.layers > 1, "layers=2 or more", "ratio", "sparsifier")
+            | needs(self.layers > 1 and self.sparsifier == "topk", "sparsifier=topk", "k")
+        )
 
 
 def information(x: Tensor, graph: gk.Graph) -> Tensor:
@@ -94,4 +100,4 @@ class HGPSL(Model):
         return Output(self.head(summary), graph=graph, embedding=summary)
 
 
-register(ModelSpec("hgp-sl", HGPSLSettings, HGPSL, POOLING, levels=("graph",)))
+register(ModelSpec("hgp-sl", HGPSLSettings, HGPSL, levels=("graph",)))

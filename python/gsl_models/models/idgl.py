@@ -18,10 +18,11 @@ from ..nn.links import TINY, AnchorLinks, Links, Matrix, Penalty, evaluate, leas
 from ..nn.pool import best_nodes
 from ..nn.rows import select_rows, without_zeros
 from ..nn.segments import graph_sums
-from .base import Criterion, Output, Shape
+from .base import Criterion, Output
 from .encoded import KNNGCN
-from .idgl_settings import ANCHOR_PRESETS, PRESETS, IDGLSettings
+from .idgl_settings import IDGLSettings
 from .registry import ModelSpec, register
+from .settings import Shape
 
 Anchors = tuple[Tensor, Layout]
 MIN_UNREAD = 1000
@@ -316,5 +317,5 @@ class IDGL(KNNGCN):
         )
 
 
-register(ModelSpec("idgl", IDGLSettings, IDGL, PRESETS))
-register(ModelSpec("idgl-anchor", IDGLSettings, IDGL, ANCHOR_PRESETS))
+register(ModelSpec("idgl", IDGLSettings, IDGL))
+register(ModelSpec("idgl-anchor", IDGLSettings, IDGL))

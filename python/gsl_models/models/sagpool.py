@@ -5,13 +5,15 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch_geometric.data import Data
 from torch_geometric.nn import GCNConv, SAGPooling, global_max_pool, global_mean_pool
 
+from ..data import GraphSet
 from ..nn import State
-from .base import Model, Output, Shape
+from .base import Model, Output
 from .registry import ModelSpec, register
+from .settings import Shape
 from .stack import PoolSettings, head, layer_widths
-from .stack_presets import POOLING
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,10 @@ class SAGPool(Model):
             for _ in range(settings.layers if self.hierarchical else 1)
         )
         self.head = head(2 * width, shape, settings)
+
+    def fit_inputs(self, data: Data | GraphSet) -> None:
+        if data.edge_weight is not None and bool((data.edge_weight != 1).any()):
+            raise ValueError("SAGPool would ignore edge_weight: leave it out, or use another model")
 
     def run(self, state: State) -> Output:
         x, edges, batch = state.x, state.layout.edge_index, state.layout.graph_ids
@@ -54,5 +60,4 @@ class SAGPool(Model):
 
 
 for _name, _pooling in (("sagpool-g", "global"), ("sagpool-h", "hierarchical")):
-    _presets, _fixed = POOLING, {"pooling": _pooling}
-    register(ModelSpec(_name, SAGPoolSettings, SAGPool, _presets, _fixed, ("graph",)))
+    register(ModelSpec(_name, SAGPoolSettings, SAGPool, {}, {"pooling": _pooling}, ("graph",)))

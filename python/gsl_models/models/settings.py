@@ -24,6 +24,32 @@ def added(default: Any, low: float = -inf, high: float = inf) -> Any:
     return field(default=default, metadata={"range": (low, high), "added": True})
 
 
+Unused = dict[str, str | None]
+
+
+def needs(met: object, what: str, *names: str) -> Unused:
+    """Entries for `Settings.unused`: the settings `names` have an effect only if `met`."""
+    return dict.fromkeys(names, None if met else what)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a model must know of its data to be built. It is saved, so it holds plain values."""
+
+    features: int
+    outputs: int
+    """Classes, or regression targets."""
+    level: Literal["node", "graph"] = "node"
+    regression: bool = False
+    has_edges: bool = True
+    num_nodes: int | None = None
+    """The size of the one graph of a node task."""
+    extras: dict[str, Any] = field(default_factory=dict)
+    """The data's `extras` attribute: plain values and tensors, such as word vectors."""
+    float64_targets: bool = False
+    """Whether the regression targets came in float64, and so are predicted in it."""
+
+
 def _plain(name: str, value: Any, hint: Any) -> Any:
     """`value` as the built-in type that `hint` allows, so that it can be saved safely."""
     options = get_args(hint) or (hint,)
@@ -77,6 +103,17 @@ class Settings:
                 limit = f"at least {low}" if high == inf else f"between {low} and {high}"
                 raise ValueError(f"{item.name} must be {limit}, got {value}")
             object.__setattr__(self, item.name, value)
+
+    def unused(self, shape: Shape) -> Unused:
+        """Maps a setting that would have no effect to what it needs, and any other to None.
+
+        `fit` refuses a value for such a setting. A subclass adds its own entries with `|`.
+        """
+        return (
+            needs(shape.level == "graph", "a data set of graphs", "batch_size")
+            | needs(shape.has_edges, "data with edges", "delete_edges", "add_edges")
+            | needs("vectors" not in shape.extras, "numeric features, not text", "scaling")
+        )
 
     def identity(self) -> str:
         """The `repr`, less any `added` field at its default: the same text in every release."""

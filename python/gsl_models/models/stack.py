@@ -13,8 +13,8 @@ import gsl_kernels as gk
 from ..data import GraphSet
 from ..nn import Layout, readout
 from ..nn.norm import BatchNorm
-from .base import Model, Shape
-from .settings import Settings, added, bounded
+from .base import Model
+from .settings import Settings, Shape, Unused, added, bounded, needs
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,18 @@ class StackSettings(LayerSettings):
     """For classes of nodes: the weight of the disagreement between neighbours' predictions."""
     sharpness: float = added(4.0, 0)
     """The factor on the logits behind those predictions."""
+
+    def unused(self, shape: Shape) -> Unused:
+        hidden_layers = self.layers - (shape.level == "node")
+        classifies_nodes = shape.level == "node" and not shape.regression
+        return (
+            super().unused(shape)
+            | needs(hidden_layers >= 1, "layers=2 or more", "hidden", "norm")
+            | needs(hidden_layers >= 2, "two hidden layers or more", "residual")
+            | needs(shape.level == "graph", "a data set of graphs", "readout")
+            | needs(classifies_nodes, "classes of nodes", "agreement")
+            | needs(classifies_nodes and self.agreement, "an agreement loss", "sharpness")
+        )
 
 
 def layer_widths(shape: Shape, settings: LayerSettings) -> list[tuple[int, int]]:

@@ -12,9 +12,9 @@ import gsl_kernels as gk
 from ..data.features import dropout, to_dense
 from ..nn import State
 from ..nn.gates import Fusion
-from .base import Model, Output, Shape
+from .base import Model, Output
 from .registry import ModelSpec, register
-from .settings import Settings, bounded
+from .settings import Settings, Shape, Unused, bounded, needs
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,14 @@ class TopKSettings(Settings):
     """The weight of the term that draws the network towards the spread classes, on all nodes."""
     warmup: int = bounded(40)
     """Epochs over which that weight rises from 0."""
+
+    def unused(self, shape: Shape) -> Unused:
+        return (
+            super().unused(shape)
+            | needs(self.steps, "steps=1 or more", "k", "scale", "reselect", "teleport")
+            | needs(self.steps and shape.has_edges, "given edges to spread over", "gate")
+            | needs(not shape.regression, "classes to predict", "node_dropout", "consistency")
+        )
 
 
 def _row_normalized(graph: gk.Graph) -> gk.Graph:
@@ -66,6 +74,8 @@ class TopKModel(Model):
 
     def prepare(self, data: Data) -> State:
         state = super().prepare(data)
+        if self.fusion is None and state.layout.edge_index.numel():
+            raise ValueError("the model was trained without edges, so it cannot use any")
         state.layout.cache["keys"] = getattr(data, "num_keys", state.layout.num_nodes)
         return state._replace(x=to_dense(state.x), graph=_row_normalized(state.graph))
 
@@ -124,5 +134,4 @@ class TopKModel(Model):
         return Output(logits, penalty, graph, hidden)
 
 
-_NODE = {"hidden": 64, "dropout": 0.3, "lr": 0.02, "weight_decay": 5e-3, "epochs": 100}
-register(ModelSpec("topk", TopKSettings, TopKModel, {"node": _NODE}, levels=("node",)))
+register(ModelSpec("topk", TopKSettings, TopKModel, levels=("node",)))

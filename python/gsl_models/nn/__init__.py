@@ -6,6 +6,7 @@ from .learner import GraphLearner
 from .messages import WithLearnedGraph, weighted_messages
 from .pool import GSLPool
 from .regularizer import Regularizer
+from .scaler import Scaler
 from .state import Layout, State
 from .summary import max_pool, readout
 
@@ -17,6 +18,7 @@ __all__ = [
     "GraphLearner",
     "Layout",
     "Regularizer",
+    "Scaler",
     "State",
     "WithLearnedGraph",
     "max_pool",

@@ -10,7 +10,7 @@ from .state import State
 
 class Context(nn.Module):
     """The leading `width` components of the features, centred, then carried `hops` steps over
-    the given graph. If `fit` saw a sparse matrix, rows are bags of words, weighted by TF-IDF first.
+    the given graph. If `fit` is told that rows are bags of `words`, they are weighted by TF-IDF.
 
     It uses no labels. Until `fit` is called, the components are random directions.
     """
@@ -35,8 +35,8 @@ class Context(nn.Module):
         return unit_norm(with_values(x, x.values() * self.rarity[x.col_indices()]), 2)
 
     @torch.no_grad()
-    def fit(self, x: Tensor) -> None:
-        if self.words.fill_(is_sparse(x)):
+    def fit(self, x: Tensor, words: bool = False) -> None:
+        if self.words.fill_(words):
             x = to_csr(x)
             counts = torch.bincount(x.col_indices()[x.values() != 0], minlength=x.shape[1])
             self.rarity.copy_(torch.log1p(x.shape[0] / (1 + counts)))

@@ -92,6 +92,10 @@ class GSLConv(nn.Module):
         self.conv = CONVS[conv](in_channels, out_channels) if isinstance(conv, str) else conv
         if share_weight and not isinstance(self.conv, GCNLayer):
             raise ValueError("share_weight needs conv='gcn'")
+        if not learn and (options or share_weight):
+            raise ValueError(
+                f"{next(iter(options), 'share_weight')} has no effect with learn=False"
+            )
         self.share_weight = share_weight
         width = out_channels if share_weight else in_channels
         self.learner = GraphLearner(width, **options) if learn else None

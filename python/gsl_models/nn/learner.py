@@ -80,6 +80,8 @@ class GraphLearner(nn.Module):
             raise unknown("sparsifier", sparsifier, SPARSIFIERS)
         if ties not in TIES:
             raise unknown("ties", ties, TIES)
+        if ties == "all" and sparsifier != "topk":
+            raise ValueError(f"ties='all' has no effect under sparsifier={sparsifier!r}")
         if k < 1:
             raise ValueError(f"k must be at least 1, got {k}")
         self.in_channels, self.k, self.scale, self.ties = in_channels, k, scale, ties

@@ -90,6 +90,10 @@ class State(NamedTuple):
         num_graphs: int | None = None,
     ) -> "State":
         """From PyG's arguments."""
+        if not isinstance(x, Tensor):
+            pair = ": a learned graph joins one set of nodes, not a bipartite pair"
+            hint = pair if isinstance(x, (tuple, list)) else ""
+            raise TypeError(f"x must be one tensor, got {type(x).__name__}{hint}")
         n = x.shape[0]
         if edge_index is None:
             edge_index = torch.empty((2, 0), dtype=torch.int64, device=x.device)

@@ -14,8 +14,9 @@ from torch_geometric.data import Data
 from ..data import Split
 from ..data.splits import is_labelled, random_split
 from ..models import find_model
+from ..presets import resolve
 from ..training import Callback, Checkpoint, Result, Trainer, fit
-from ..training.result import find_device
+from ..training.devices import find_device
 from ..training.tasks import task_loss
 from .capacity import require_memory
 from .columns import choose_features, encode
@@ -137,7 +138,7 @@ def fit_table(
         settings: The model's settings, in place of those chosen for the table's size.
     """
     spec, device = find_model(model), find_device(device)
-    task = spec.resolve("node", edges is not None, "", settings).task
+    task = resolve(spec, "node", edges is not None, settings).task
     if not 0 <= seed < 2**63:
         raise ValueError(f"seed must be from 0 to 2**63 - 1, got {seed}")
     ignore, categorical = _names(ignore), _names(categorical)
@@ -159,7 +160,7 @@ def fit_table(
     if settings.get("preset"):
         suited = {"scaling": suited["scaling"]}
     settings = suited | settings | {"task": "classification" if target.classes else "regression"}
-    chosen = spec.resolve("node", links is not None, "", settings)
+    chosen = resolve(spec, "node", links is not None, settings)
     width, count = sum(f.width for f in features), 0 if links is None else len(links[1])
     require_memory(
         training_bytes(chosen, len(table), width, outputs, count),

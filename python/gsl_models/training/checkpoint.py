@@ -1,7 +1,10 @@
 """Checkpoints, from which an interrupted run goes on as if it had never stopped."""
 
 import os
+from collections.abc import Iterator
+from dataclasses import replace
 from hashlib import sha256
+from itertools import product
 from math import inf
 from pathlib import Path
 from time import monotonic
@@ -10,30 +13,44 @@ import torch
 from torch import Tensor
 
 from ..data import features
+from ..models.settings import Settings
 from .loop import Callback, Trainer
-from .storage import read_file, write_file
+from .storage import read_file, upgrade_weights, write_file
 
 FORMAT = "gsl-models checkpoint"
-VERSION = 1
+VERSION = 2
 
 
 class OtherRunError(ValueError):
     """The checkpoint belongs to other data, other settings or another seed."""
 
 
-def _fingerprint(trainer: Trainer) -> str:
-    task, model = trainer.task, trainer.model
-    run = f"{type(model).__name__} {trainer.settings.identity()} {torch.initial_seed()}"
-    digest = sha256(run.encode())
-    x = task.data.x
+def _fingerprint(trainer: Trainer, settings: Settings, x: Tensor, y: Tensor) -> str:
+    """A digest of the model's kind, its settings, the seed, the data and the split."""
+    task = trainer.task
+    run = f"{type(trainer.model).__name__} {settings.identity()} {torch.initial_seed()}"
+    digest, parts = sha256(run.encode()), [x]
     if features.is_sparse(x):
         x = features.to_csr(x)
-    parts = (x.crow_indices(), x.col_indices(), x.values()) if features.is_sparse(x) else (x,)
-    for part in (*parts, task.data.edge_index, task.data.edge_weight, task.y, *task.split):
+        parts = [x.crow_indices(), x.col_indices(), x.values()]
+    for part in (*parts, task.data.edge_index, task.data.edge_weight, y, *task.split):
         if isinstance(part, Tensor) and part.numel():
             digest.update(str(part.shape).encode())
             digest.update(part.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def _version_1_fingerprints(trainer: Trainer) -> Iterator[str]:
+    """What version 1 may have recorded for this run.
+
+    It rounded targets, and large integer features, to float32. It also took a data set's preset
+    from the data's name, so the first preset and its scaling may not be among the settings.
+    """
+    now, x, y = trainer.settings, trainer.task.data.x, trainer.task.y
+    y = y.float() if y.is_floating_point() else y
+    presets, scalings = (now.preset, now.preset.partition(",")[2]), (now.scaling, "auto")
+    for preset, scaling, hashed in product(presets, scalings, (x, x.float())):
+        yield _fingerprint(trainer, replace(now, preset=preset, scaling=scaling), hashed, y)
 
 
 class Checkpoint(Callback):
@@ -46,15 +63,20 @@ class Checkpoint(Callback):
         """The epochs that the file held."""
 
     def on_start(self, trainer: Trainer) -> None:
-        self._run, self._written = _fingerprint(trainer), -inf
+        self._run = _fingerprint(trainer, trainer.settings, trainer.task.data.x, trainer.task.y)
+        self._written = -inf
         if not self.path.exists():
             return
         content = read_file(self.path, FORMAT, VERSION, "checkpoint")
-        if content["run"] != self._run:
+        state, old = content["state"], content["version"] == 1
+        if content["run"] not in (_version_1_fingerprints(trainer) if old else [self._run]):
             raise OtherRunError(
                 f"{self.path} is the checkpoint of a run with other data, settings or seed"
             )
-        trainer.load_state_dict(content["state"])
+        if old:
+            for weights in (state["model"], state["best"][2]):
+                upgrade_weights(weights)
+        trainer.load_state_dict(state)
         self.resumed_at = len(trainer.history)
 
     def on_epoch(self, trainer: Trainer) -> None:

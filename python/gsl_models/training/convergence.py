@@ -8,6 +8,8 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from ..models.idgl import IDGL
+from .devices import seeded
+from .inputs import as_float
 from .result import Result
 from .tasks import score
 
@@ -32,19 +34,18 @@ def convergence(result: Result, iterations: int | None = None) -> list[dict[str,
         raise ValueError(f"iterations must be a whole number, 0 or more, got {iterations!r}")
     ids, y = torch.cat((val, test)), torch.as_tensor(data.y).cpu()
     y = y.reshape(len(y), -1)[ids]
-    y = y.float() if model.shape.regression else y.long().squeeze(1)
+    y = model.scaled_targets(as_float(y)).cpu() if model.shape.regression else y.long().squeeze(1)
     if isinstance(data, Data):
         batches = iter([data])
     else:
         chunks = (ids if len(ids) else result.split.train).split(result.settings.batch_size)
         batches = map(data.batch, chunks)
-    logits, changes, device = [], [], model.first.device
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        for batch in batches:
-            torch.manual_seed(0)  # the anchors of `Result.output`
+    logits, changes = [], []
+    for batch in batches:
+        with seeded(0, model.device):  # the anchors of `Result.output`
             output = model.eval().run(model.prepare(batch), iterations, record=True)
-            logits.append(output.passes.cpu()[:, ids if isinstance(data, Data) else slice(None)])
-            changes.append(output.changes.cpu())
+        logits.append(output.passes.cpu()[:, ids if isinstance(data, Data) else slice(None)])
+        changes.append(output.changes.cpu())
 
     def scored(values: Tensor, part: slice) -> float:
         return score(values[part], y[part]) if len(y[part]) else nan

@@ -3,7 +3,7 @@
 import gc
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from ..data.graphs import GraphSet
 from ..models import Model
 from ..nn.norm import BatchNorm
+from .devices import find_device, seeded
 from .loop import Callback, Trainer
-from .result import find_device
 from .tasks import Batch, Task
 
 
@@ -96,7 +96,7 @@ class DistributedTrainer(Trainer):
             )
         super().__init__(model, task, callbacks)
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
-        self.device, self.sizes = model.scaler.shift.device, task.data.node_ptr.diff()
+        self.device, self.sizes = model.device, task.data.node_ptr.diff()
         # Which parameters a pass uses can depend on its graphs.
         self.parallel = DistributedDataParallel(_Loss(model), find_unused_parameters=True)
         self.norms = [module for module in model.modules() if isinstance(module, BatchNorm)]
@@ -113,14 +113,11 @@ class DistributedTrainer(Trainer):
             for norm in self.norms:
                 norm.total = None
 
-    @contextmanager
-    def _own_randomness(self) -> Iterator[None]:
+    def _own_randomness(self) -> AbstractContextManager[None]:
         """Ranks must drop different units. Outside this block their random states stay equal, so
         that any rank's checkpoint serves them all."""
         seed = hash((torch.initial_seed(), len(self.history), self.rank)) % 2**63
-        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            torch.manual_seed(seed)
-            yield
+        return seeded(seed, self.device)
 
     def _share(self, ids: Tensor) -> Tensor:
         """This rank's graphs. Dealt back and forth by size, shares take about equal time."""

@@ -8,10 +8,13 @@ import torch
 
 from ..data import Split
 from ..models import find_model
+from ..presets import resolve
+from .devices import find_device, seeded
+from .inputs import checked_data, has_edges, level_of
 from .loop import Callback, Trainer
 from .progress import ProgressBar
-from .result import Result, find_device
-from .tasks import Task, checked_data, has_edges, level_of
+from .result import Result
+from .tasks import Task
 
 
 def make_trainer(
@@ -27,11 +30,15 @@ def make_trainer(
 ) -> Trainer:
     """All of `fit` that comes before the first epoch. Weights come from torch's generator."""
     spec, data = find_model(name), checked_data(data)
-    dataset = str(getattr(data, "name", ""))
-    chosen = spec.resolve(level_of(data), has_edges(data), dataset, settings)
+    chosen = resolve(spec, level_of(data), has_edges(data), settings)
     task = Task(data, chosen, seed, split)
+    # A value that the presets set anyway passes, so that a result's settings can be reused.
+    usual = resolve(spec, level_of(data), has_edges(data), {"preset": chosen.preset})
+    for key, need in chosen.unused(task.shape).items():
+        if need is not None and getattr(chosen, key) != getattr(usual, key):
+            raise ValueError(f"{key} would have no effect here: it needs {need}")
     model = spec.build(task.shape, chosen)
-    task.fit_scaler(model)
+    task.fit_scalers(model)
     model.fit_inputs(task.data)
     return trainer(model.to(find_device(device)), task, callbacks)
 
@@ -65,8 +72,7 @@ def fit(
     device = find_device(device)
     if progress:
         callbacks = [*callbacks, ProgressBar(progress if isinstance(progress, str) else name)]
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
-        torch.manual_seed(seed)
+    with seeded(seed, device), torch.enable_grad():
         run = make_trainer(
             name, data, seed, device, split=split, callbacks=callbacks, trainer=trainer, **settings
         )

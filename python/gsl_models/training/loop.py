@@ -128,7 +128,7 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """All that a run needs to go on as if never stopped, as tensors and plain values."""
-        device = self.model.scaler.shift.device
+        device = self.model.device
         return {
             "model": self.model.state_dict(),
             "optimizer": self.optimizer.state_dict(),
@@ -144,6 +144,6 @@ class Trainer:
         self.history = list(state["history"])
         self.best_rank, self.best_epoch, self.best_weights = state["best"]
         torch.set_rng_state(state["rng"].cpu())
-        device = self.model.scaler.shift.device
+        device = self.model.device
         if device.type == "cuda" and state["cuda_rng"] is not None:
             torch.cuda.set_rng_state(state["cuda_rng"].cpu(), device)

@@ -15,23 +15,13 @@ import gsl_kernels as gk
 from ..data import GraphSet, Split, features
 from ..models import Model, Output, Shape, find_model
 from ..models.settings import Settings
-from .storage import read_file, write_file
-from .tasks import checked_data
+from .devices import find_device, seeded
+from .inputs import checked_data
+from .storage import read_file, upgrade_weights, write_file
 
 FORMAT = "gsl-models"
-VERSION = 1
+VERSION = 2
 MODEL_FILE = "model.pt"
-
-
-def find_device(device: str | torch.device | None) -> torch.device:
-    """The device asked for, or the best one."""
-    if device is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError) as error:
-        cause = str(error).splitlines()[0]
-        raise ValueError(f"device {str(device)!r} cannot be used: {cause}") from error
 
 
 @dataclass(eq=False, repr=False)
@@ -66,9 +56,7 @@ class Result:
     @torch.no_grad()
     def output(self, data: Data) -> Output:
         """The model's output in evaluation mode. Random choices are the same on every call."""
-        device = self.model.scaler.shift.device
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            torch.manual_seed(0)
+        with seeded(0, self.model.device):
             return self.model.eval()(data)
 
     def predict(self, data: Any = None) -> Tensor:
@@ -83,7 +71,7 @@ class Result:
             graph = checked_data(graph if isinstance(graph, Data) else _only_graph(graph))
             logits = self.output(self._whole(graph)).logits
         else:
-            graphs = self.data if data is None else checked_data(GraphSet.of(_as_graphs(data)))
+            graphs = self.data if data is None else checked_data(GraphSet.of(data, labels=False))
             assert isinstance(graphs, GraphSet)
             chunks = torch.arange(len(graphs)).split(self.settings.batch_size)
             logits = torch.cat([self.output(graphs.batch(ids)).logits for ids in chunks])
@@ -120,17 +108,11 @@ def _only_graph(data: Any) -> Data:
     return data[0]
 
 
-def _as_graphs(data: Any) -> Any:
-    if not isinstance(data, Data):
-        return data
-    return data.to_data_list() if hasattr(data, "to_data_list") else [data]
-
-
 def _pack(data: Data) -> dict[str, Any]:
-    """Labels and the model's inputs; a bag of words as its non-zeros."""
+    """Labels and the model's inputs; features that are mostly zero as their non-zeros."""
     names = ("x", "edge_index", "edge_weight", "batch", "y")
     packed = {name: torch.as_tensor(data[name]) for name in names if name in data}
-    if features.is_bag_of_words(data.x):
+    if features.is_sparse(features.to_faster_layout(data.x)):
         packed["x"] = data.x.to_sparse()
     return {name: value.clone() for name, value in packed.items()}  # a view would save its base
 
@@ -144,6 +126,8 @@ def load(path: str | os.PathLike[str], device: str | torch.device | None = "cpu"
     spec = find_model(content["name"])
     with torch.random.fork_rng([]):
         model = spec.build(Shape(**content["shape"]), spec.settings.from_dict(content["settings"]))
+    if content["version"] == 1:
+        upgrade_weights(content["weights"])
     model.load_state_dict(content["weights"])
     return (TableResult if "table" in content["extras"] else Result)(
         spec.name,

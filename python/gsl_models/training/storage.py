@@ -4,12 +4,14 @@ import os
 import pickle
 import zipfile
 from collections import OrderedDict
+from io import BytesIO
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..data.files import atomic_write
+from ..nn import Scaler
 
 _UNREADABLE = (
     *(pickle.UnpicklingError, zipfile.BadZipFile),
@@ -30,8 +32,10 @@ def write_file(
     path: str | os.PathLike[str], kind: str, version: int, content: dict[str, Any]
 ) -> None:
     _check_plain(content)
+    buffer = BytesIO()  # torch's own writer reports a full disk as an obscure RuntimeError
+    torch.save({"format": kind, "version": version, **content}, buffer)
     with atomic_write(path) as file:
-        torch.save({"format": kind, "version": version, **content}, file)
+        file.write(buffer.getbuffer())
 
 
 def read_file(path: str | os.PathLike[str], kind: str, version: int, noun: str) -> dict[str, Any]:
@@ -53,3 +57,13 @@ def read_file(path: str | os.PathLike[str], kind: str, version: int, noun: str) 
             f"{version}: upgrade gsl-kernels"
         )
     return content
+
+
+def upgrade_weights(weights: dict[str, Tensor]) -> None:
+    """Brings a model's `state_dict` from format version 1 to 2, in place.
+
+    Version 1 kept the features' statistics as float32 buffers, and did not scale targets.
+    """
+    parts = [weights.pop(f"scaler.{name}") for name in ("_extra_state", "shift", "factor")]
+    weights["scaler._extra_state"] = torch.cat([part.double().flatten() for part in parts])
+    weights["target_scaler._extra_state"] = Scaler().get_extra_state()
