@@ -1,5 +1,7 @@
 """Exact top-k over all pairs of nodes, with gradients, and without the n×m matrix."""
 
+import sys
+
 from . import distributed, scores
 from .backends import available_backends
 from .graph import Graph, evaluate
@@ -12,6 +14,9 @@ from .ops.topk import TopK, edge_scores, topk
 from .ops.topk_graph import topk_graph
 
 __version__ = "0.1.0"
+
+# A model pickled whole with 0.1.0, as `torch.save(model)` does, looks for its attention here.
+sys.modules[f"{__name__}.attention"] = sys.modules[SparseTopKAttention.__module__]
 
 __all__ = [
     "Graph",

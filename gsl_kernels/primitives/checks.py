@@ -9,6 +9,9 @@ from torch import Tensor
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8)
 
+MAX_KEYS = 2**31 - 2**16
+"""Keys in one head: the kernels hold an index in 31 bits, and step a block past the last."""
+
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype that autocast gives products of `x`, or None where it does not apply."""
@@ -40,6 +43,12 @@ def check_features(name: str, x: Tensor, query: Tensor | None = None) -> None:
         return
     if not (autocast_dtype(x) and autocast_dtype(query)):
         raise TypeError(f"{name} must have the dtype of query, {query.dtype}, got {x.dtype}")
+
+
+def check_key_count(m: int) -> None:
+    """While tracing, a comparison would put a bound on the size: the op checks it when it runs."""
+    if not torch.compiler.is_compiling() and m > MAX_KEYS:
+        raise ValueError(f"key must have at most {MAX_KEYS} rows, got {m}")
 
 
 def check_vector(

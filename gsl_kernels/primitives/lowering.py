@@ -16,9 +16,6 @@ from .indices import checked_index, key_spans
 from .score import Lowered, Score, lower_score, lower_sparse_score
 from .sparse import check_sparse_operands, is_sparse
 
-MAX_KEYS = 2**31 - 2**16
-"""Keys in one head: the kernels hold an index in 31 bits, and step a block past the last."""
-
 
 class Scope(NamedTuple):
     """The arguments that say which queries are scored, and against which keys."""
@@ -91,8 +88,7 @@ def check_operands(query: Tensor, key: Tensor, allow_sparse: bool = False) -> No
     *_, m, d = key.shape
     if d != query.shape[-1]:
         raise ValueError(f"key must have the {query.shape[-1]} features of query, got {d}")
-    if m > MAX_KEYS:
-        raise ValueError(f"key must have at most {MAX_KEYS} rows, got {m}")
+    checks.check_key_count(m)
 
 
 def _check_side(
@@ -157,7 +153,7 @@ def causal_bias_offset(name: str, mask: Any, n: int, m: int) -> int | None:
     Those are tensors whose memory is only a placeholder. Any other subclass that redefines torch's
     functions may be one too, so it is refused. A mask whose values count gives None.
     """
-    if type(mask) is Tensor or not isinstance(mask, Tensor):
+    if type(mask) in (Tensor, torch.nn.Parameter) or not isinstance(mask, Tensor):
         return None
     biases = sys.modules.get("torch.nn.attention.bias")  # slow to import, and loaded if in use
     if biases is not None and isinstance(mask, biases.CausalBias):
@@ -169,9 +165,9 @@ def causal_bias_offset(name: str, mask: Any, n: int, m: int) -> int | None:
         if sizes[0] != n or sizes[1] != m:
             raise ValueError(f"{name} must be a causal bias of size {(n, m)}, got {sizes}")
         return m - n
-    own = [vars(cls) for cls in type(mask).__mro__ if issubclass(cls, Tensor) and cls is not Tensor]
-    redefines = any(isinstance(names.get("__torch_function__"), classmethod) for names in own)
-    if redefines and not any("__torch_dispatch__" in names for names in own):
+    handler = getattr(type(mask).__torch_function__, "__qualname__", "")
+    redefines = handler.endswith(".__torch_function__") and not handler.startswith("Tensor.")
+    if redefines and type(mask).__torch_dispatch__ is Tensor.__torch_dispatch__:
         raise TypeError(
             f"{name} is a {type(mask).__name__}, whose meaning may not be in its values: if it is, "
             f"pass {name}.as_subclass(torch.Tensor)"

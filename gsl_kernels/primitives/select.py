@@ -10,6 +10,7 @@ from ..backends.contracts import Edges, Selection
 from ..backends.csr import sparse_sides
 from ..backends.dtypes import accumulator, cast
 from ..backends.weights import final_scores, softmax
+from .checks import check_key_count
 from .edges import aggregate, edge_pairs, ones_column, pair_gradients
 from .registration import Gradients, operator, require
 from .sparse import edge_products
@@ -21,8 +22,8 @@ _ARGUMENTS = Selection._fields.index("sparse")
 def run_selection(job: Selection, backend: str) -> tuple[Tensor, Tensor, Tensor]:
     """Values, indices and softmax weights, each `[..., s, k]`; no weights unless `job.softmax`."""
     if job.sparse is None:
-        arguments: Any = job[:_ARGUMENTS]
-        return select(*(*arguments, backend))
+        arguments: Any = (*job[:_ARGUMENTS], backend)
+        return select(*arguments)
     # Sparse features are ranked without gradients, which `rescore` then attaches.
     query, key = job.sparse
     biased = job.mask is not None and job.mask.is_floating_point()
@@ -153,10 +154,12 @@ def select(
     softmax: bool,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    m = key.shape[-2]
+    check_key_count(m)
     _check_scale(row_scale)
     job = Selection(
         *(pair, query, key, weight, query_bias, key_bias, row_scale, mask, spans),
-        *(scale, slope, exclude_self, min(k, key.shape[-2]), softmax),
+        *(scale, slope, exclude_self, min(k, m), softmax),
     )
     kernels = resolve(backend, query.device)
     if job.k == 0 or (not query.numel() and 0 in query.shape[:-1]):

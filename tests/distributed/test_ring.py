@@ -199,7 +199,7 @@ def one_rank_dies(step):
     os._exit(7)
 
 
-@pytest.mark.parametrize("step", ["select", "merge_into", "pair_gradients"])
+@pytest.mark.parametrize("step", ["run_selection", "merge_into", "pair_gradients"])
 def test_a_rank_that_dies_ends_the_others(step):
     assert launch(partial(one_rank_dies, step), 3) == [7, 9, 7]
 

@@ -6,6 +6,7 @@ import pickle
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -123,6 +124,13 @@ def test_backward_through_vmap():
     assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (torch.vmap(attend), attend)))
 
 
+def test_compiled_vmap():
+    x = torch.randn(3, 6, 4, requires_grad=True)
+    mapped = torch.vmap(lambda x: gk.topk_attention(x, x, x, 2))
+    compiled = torch.compile(mapped, fullgraph=True, backend="aot_eager")
+    assert_close(*(torch.autograd.grad(f(x).square().sum(), x) for f in (compiled, mapped)))
+
+
 def test_forward_mode_raises_rather_than_giving_zeros():
     x = torch.randn(6, 4)
     with pytest.raises(NotImplementedError):
@@ -173,6 +181,14 @@ def test_module_state_and_copies():
     loaded.load_state_dict(module.state_dict())
     for other in (loaded, copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
         assert torch.equal(other(x, x, x), module(x, x, x))
+
+
+def test_modules_pickled_whole_by_the_first_release():
+    saved = torch.load(
+        Path(__file__).with_name("fixtures") / "modules-0.1.0.pt", weights_only=False
+    )
+    x, (attention, attended), (multihead, mixed) = saved.values()
+    assert_close((attention(x, x, x), multihead(x, x, x)[0]), (attended, mixed))
 
 
 def neighbours(x):
