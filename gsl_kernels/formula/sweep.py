@@ -10,7 +10,7 @@ from torch.autograd import Function
 from ..backends import resolve
 from ..backends.contracts import SweepJob
 from ..backends.opcodes import MAX_ARRAYS, Program
-from ..primitives.registration import LIBRARY, operator, run
+from ..primitives.registration import operator, register_gradient, run
 from . import gradient
 from .nodes import Node
 from .program import decode, encode, flatten, zero_outputs
@@ -136,9 +136,7 @@ def _registered_backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...
     return None, _gradients(ctx, needs, grads), *(None for _ in others)
 
 
-torch.library.register_autograd(
-    "gsl_kernels::sweep_tiles", _registered_backward, setup_context=_save, lib=LIBRARY
-)
+register_gradient("sweep_tiles", _registered_backward, _save)
 
 
 class _SweepFunction(Function):

@@ -7,12 +7,13 @@ Exported programs store the ops' names and arguments: add an argument last, with
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
+from torch.autograd import Function, forward_ad
 
 try:
     from .torch_internals import apply_function, assert_on_device, is_plain_call, is_transformed
@@ -28,7 +29,7 @@ except (ImportError, AttributeError):
         require(not can_wait_for(condition) or bool(condition), message)
 
 
-LIBRARY = torch.library.Library("gsl_kernels", "DEF")
+_LIBRARY = torch.library.Library("gsl_kernels", "DEF")
 
 F = TypeVar("F", bound=Callable[..., Any])
 Gradients = dict[str, Tensor | None]
@@ -81,11 +82,11 @@ def operator(
 
     def register(kernel: F) -> F:
         name, names = kernel.__name__, list(inspect.signature(kernel).parameters)
-        LIBRARY.define(torch.library.infer_schema(kernel, mutates_args=(), op_name=name))
-        LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+        _LIBRARY.define(torch.library.infer_schema(kernel, mutates_args=(), op_name=name))
+        _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
         op = getattr(torch.ops.gsl_kernels, name).default
-        torch.library.register_fake(op, fake, lib=LIBRARY)
-        torch.library.register_vmap(op, partial(_vmap, op, names, per_head), lib=LIBRARY)
+        torch.library.register_fake(op, fake, lib=_LIBRARY)
+        torch.library.register_vmap(op, partial(_vmap, op, names, per_head), lib=_LIBRARY)
 
         def forward(*args: Any) -> Any:
             return kernel(*args) if is_plain_call(args) else op(*args)
@@ -93,9 +94,7 @@ def operator(
         function = None
         if gradient is not None:
             function = _autograd_function(name, names, forward, gradient, saves)
-            torch.library.register_autograd(
-                op, function.backward, setup_context=function.setup_context, lib=LIBRARY
-            )
+            register_gradient(name, function.backward, function.setup_context)
 
         @wraps(kernel)
         def call(*args: Any) -> Any:
@@ -106,6 +105,23 @@ def operator(
         return cast(F, call)
 
     return register
+
+
+def register_gradient(name: str, backward: Any, setup_context: Any) -> None:
+    """Gives the op itself a backward pass, for compiled and exported programs."""
+    op = getattr(torch.ops.gsl_kernels, name).default
+    torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
+    registered = torch.library.get_kernel(op, "AutogradCPU")
+
+    def refuse_tangents(keyset: Any, *args: Any) -> Any:
+        """In forward mode, torch would give the op a derivative of zero."""
+        for x in chain.from_iterable(arg if isinstance(arg, list) else [arg] for arg in args):
+            if isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None:
+                raise NotImplementedError(f"{op} has no forward-mode derivative")
+        return registered.call_boxed(keyset, *args)
+
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        _LIBRARY.impl(name, refuse_tangents, key, with_keyset=True)
 
 
 def run(function: type[Function], args: Sequence[Any]) -> Any:

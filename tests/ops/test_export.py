@@ -102,6 +102,13 @@ def test_a_program_traced_without_gradients_and_saved_still_trains(strict):
     check(block, torch.export.load(file).module())
 
 
+@pytest.mark.parametrize("function", [attention, implicit])
+def test_forward_mode_raises_rather_than_giving_zeros(function):
+    x = torch.randn(12, 4, dtype=torch.float64)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(export(Block(function)).module(), (x,), (x,))
+
+
 UNSUPPORTED = {
     "store=True": lambda x, _: gk.threshold_graph(x, x, 0.0, store=True) @ x,
     "listing": lambda x, _: gk.threshold_graph(x, x, 0.0).topk(3) @ x,
