@@ -1,14 +1,17 @@
 """`gslk fit`, `predict` and `plot`, and the files that they write."""
 
+import os
 import shutil
 import sys
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 from scipy.sparse import load_npz
 
 import gsl_models as gm
 from gsl_models.cli import main
+from gsl_models.data.files import atomic_write
 from gsl_models.tables import outputs
 
 from . import samples
@@ -43,8 +46,11 @@ def out(table, tmp_path_factory):
 def test_predictions_come_back_as_typed_but_never_as_formulas(out):
     assert sorted(contents(out)) == sorted(outputs.OUTPUTS)
     header, *rows = samples.read(out / "predictions.csv")
-    ids, labels, confidences = map(list, zip(*rows, strict=True))
-    assert header == ["id", "prediction", "confidence"]
+    ids, labels, confidences, given, *chances = map(list, zip(*rows, strict=True))
+    assert header == ["id", "prediction", "confidence", "label", "p_007", "p_=1+1", "p_rosé"]
+    assert given == guarded(row[-1] for row in samples.rows())
+    assert [max(row) for row in zip(*chances, strict=True)] == confidences
+    assert np.array(chances, float).sum(0) == pytest.approx(1, abs=2e-4)
     assert (ids, labels) == (guarded(IDS), guarded(samples.truth()))
     assert all(1 / 3 < float(confidence) <= 1 for confidence in confidences)
 
@@ -66,7 +72,7 @@ def test_the_report_and_a_written_graph_as_edges(out, table, tmp_path, capsys):
     printed = capsys.readouterr()
     assert "48 rows, 4 features, 24 labels, 3 classes" in printed.out
     assert "100.0%  baseline: logistic regression" in printed.out
-    assert "training" in printed.err
+    assert "epoch" not in printed.err  # no progress bar, as this is no terminal
     assert gm.load(tmp_path).data.num_edges == load_npz(out / "graph.npz").nnz
 
 
@@ -140,3 +146,79 @@ def test_matplotlib_is_optional(fitted, tmp_path, monkeypatch, caplog, capsys):
     assert "pip install matplotlib" in caplog.text
     assert gslk("plot", tmp_path, "graphs") == 2
     assert "pip install matplotlib" in capsys.readouterr().err
+
+
+def test_a_terminal_gets_a_progress_bar(table, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert fit(table, tmp_path) == 0
+    assert "training" in capsys.readouterr().err
+
+
+def test_the_label_is_the_only_option_needed(table, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert gslk("fit", table, "--label", "kind", "--epochs", 1, "--no-plots") == 0
+    assert gm.load("table-result").ids == IDS
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "predict out t.csv --out out/model.pt",
+        "predict out t.csv --out out/../out/model.pt",
+        "predict out t.csv --out absent/../t.csv",
+        "predict out t.csv --out link.pt",
+        "predict out t.csv --edges out/graph.csv --out out/graph.csv",
+        "plot out training --out out/model.pt",
+        "fit out/predictions.csv --label label --out absent/../out",
+        "fit out/checkpoint-refit.pt --label kind --out out",
+    ],
+)
+def test_no_output_replaces_an_input(out, table, tmp_path, monkeypatch, capsys, command):
+    monkeypatch.chdir(tmp_path)
+    folder = shutil.copytree(out, tmp_path / "out")
+    shutil.copy(shutil.copy(table, "t.csv"), "out/checkpoint-refit.pt")
+    os.symlink("out/model.pt", "link.pt")
+    before = contents(folder)
+    assert gslk(*command.split(), "--overwrite") == 2
+    assert "is an input" in capsys.readouterr().err
+    assert contents(folder) == before
+    assert (tmp_path / "t.csv").read_bytes() == table.read_bytes()
+
+
+def test_write_outputs_spares_the_table_that_was_fitted(table, tmp_path):
+    result = gm.fit_table(shutil.copy(table, tmp_path / "predictions.csv"), "kind", epochs=1)
+    with pytest.raises(FileExistsError, match="is an input"):
+        outputs.write_outputs(result, tmp_path, overwrite=True, pictures=False)
+
+
+@pytest.mark.parametrize("room", [1000, 9000], ids=["a checkpoint", "the results"])
+def test_a_full_disk_gets_a_message_and_leaves_no_draft(out, table, tmp_path, capsys, room):
+    """A limit on the size of files makes writes fail part-way, as a full disk does."""
+    resource = pytest.importorskip("resource")
+    folder, limits = (
+        shutil.copytree(out, tmp_path / "out"),
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        status = fit(table, folder, "--overwrite", "--set", "hidden=1")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 2
+    assert f"File too large: '{folder}'" in capsys.readouterr().err
+    assert {n: c for n, c in contents(folder).items() if "checkpoint" not in n} == contents(out)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_the_next_run_clears_the_draft_of_a_killed_one_only(fitted, tmp_path):
+    if not (child := os.fork()):
+        with atomic_write(tmp_path / "model.pt") as file:
+            file.write(b"half")
+            os._exit(1)  # as abrupt as a kill: nothing is cleaned up
+    os.waitpid(child, 0)
+    assert len(list(tmp_path.iterdir())) == 1
+    with atomic_write(tmp_path / "other.txt") as file:
+        written = outputs.write_outputs(fitted, tmp_path, pictures=False)
+        file.write(b"still running")
+    assert sorted(path.name for path in tmp_path.iterdir()) == sorted([*written, "other.txt"])

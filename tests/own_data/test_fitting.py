@@ -28,7 +28,7 @@ def test_the_validation_split_is_stratified_and_keeps_a_lone_example(caplog):
     data = samples.columns(samples.rows())
     data["kind"][-1] = "lone"
     result = gm.fit_table(data, "kind", epochs=1, refit=False)
-    assert "one example of class 'lone' (row 47)" in caplog.text
+    assert "one example of class 'lone'" in caplog.text
     held = [data["kind"][i] for i in result.split.val]
     assert sorted(held) == sorted(2 * samples.CLASSES)
 

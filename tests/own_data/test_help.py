@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import fields
 from importlib import import_module
+from inspect import signature
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,6 @@ from gsl_models.cli.parser import COMMANDS, make_parser
 from gsl_models.data import DATASETS
 from gsl_models.data.registry import OTHERS
 from gsl_models.models import MODELS
-from gsl_models.tables.defaults import DEFAULT_MODEL
 
 ASK_FOR_HELP = """
 import contextlib, sys
@@ -45,7 +45,8 @@ def test_the_listed_names_are_those_of_the_registries():
     assert listed == {n: {f.name for f in fields(spec.settings)} for n, spec in MODELS.items()}
     assert set(names.NODE_MODELS.split()) == {n for n, s in MODELS.items() if "node" in s.levels}
     assert set(names.DATASETS.split()) == DATASETS.keys() - {OTHERS}
-    assert make_parser().parse_args(["fit", "t", "--label=y", "--out=o"]).model == DEFAULT_MODEL
+    default = signature(gm.fit_table).parameters["model"].default
+    assert make_parser().parse_args(["fit", "t", "--label=y"]).model == default
 
 
 @pytest.mark.parametrize(("command", "model"), [("fit", "topk"), ("train", "hgp-sl")])

@@ -8,10 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gsl_models.tables.columns import choose_features, encode
-from gsl_models.tables.edges import both_ways, own_edges, read_edges
+from gsl_models.tables.columns import read_column
+from gsl_models.tables.edges import both_ways, given_edges, read_edges
+from gsl_models.tables.features import encode
 from gsl_models.tables.labels import read_labels
-from gsl_models.tables.numbers import Numbers, parse
+from gsl_models.tables.numbers import parse, read_numbers
 from gsl_models.tables.reading import read_table
 
 CLEAN = """id,length,mass,colour,kind
@@ -34,13 +35,15 @@ def saved(tmp_path):
     return save
 
 
-def understood(source, categorical=(), **options):
+def features_of(table, names):
+    return [feature for name in names if (feature := read_column(table, name)[0])]
+
+
+def understood(source, **options):
     table = read_table(source, ["id", "kind"], **options)
     id, label = table.require("id"), table.require("kind")
     target, y = read_labels(table, label, "auto", None)
-    features = choose_features(
-        table, [n for n in table.columns if n not in (id, label)], categorical
-    )
+    features = features_of(table, [n for n in table.columns if n not in (id, label)])
     return table.ids(id), target.classes, y.tolist(), encode(table, features).tolist()
 
 
@@ -99,7 +102,6 @@ REFUSED = [
     (CLEAN.replace("kind", "kinds"), "no column 'kind'. Did you mean 'kinds'"),
     (CLEAN.replace("white", "rosé"), "only the class 'rosé'"),
     ("id;a;kind\nx;1,200;p\ny;3,400;q\n", "row 2, column 'a': the comma in '1,200' may mark"),
-    ("id,a,kind\nx,1,p\ny,1,q\n", "no column that can serve as a feature"),
     ("id,kind\n", "no rows below its header"),
     ("", "is empty"),
 ]
@@ -123,8 +125,8 @@ def test_another_encoding_must_be_named(saved):
     [("0,5", None, 1.2), ("0.5", None, 1200), ("5", ",", 1.2), ("5", ".", 1200)],
 )
 def test_an_ambiguous_number_follows_the_table_or_the_option(saved, other, decimal, value):
-    table = read_table(saved(f"a;b\n1,200;{other}\n"), ["a"], decimal)
-    assert Numbers(table).read("a").tolist() == [value]
+    table = read_table(saved(f"a;b\n1,200;{other}\n"), ["a"], decimal=decimal)
+    assert read_numbers(table, "a")[0].tolist() == [value]
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)
@@ -148,7 +150,7 @@ def test_a_column_of_ones_and_blanks_is_a_flag(saved):
 
 def test_one_outlier_does_not_flatten_a_column():
     table = read_table({"a": np.append(np.linspace(-1, 1, 99), 1e12)}, [])
-    x = encode(table, choose_features(table, ["a"], ()))
+    x = encode(table, features_of(table, ["a"]))
     assert x[98] - x[0] > 2
     assert x.max() <= 3
 
@@ -185,15 +187,18 @@ def test_a_matrix_with_edges_and_a_mask(tmp_path):
     table = read_table(tmp_path / "t.npz", ["y"])
     assert list(table.columns) == ["x[0]", "x[1]", "y"]
     assert read_labels(table, "y", "auto", None)[1].tolist() == [0, 1, -1, 0]
-    assert own_edges(table)[0].tolist() == [[0, 1, 2], [1, 2, 3]]
+    assert given_edges(table, None, None)[0].tolist() == [[0, 1, 2], [1, 2, 3]]
 
 
 def test_bad_arrays(saved, tmp_path):
     np.savez(tmp_path / "objects.npz", x=np.array([{}, {}]))
     for source, message in [
-        (tmp_path / "objects.npz", "not of Python objects"),
-        (saved(CLEAN, "text.npz"), "is not a .npz file"),
-        (saved(CLEAN, "t.xlsx"), "save the table as CSV"),
+        (tmp_path / "objects.npz", "Object arrays cannot be loaded"),
+        (saved(CLEAN, "text.npz"), "cannot be read as a .npz file"),
+        (saved(CLEAN, "t.json"), "save the table as CSV"),
+        (saved(CLEAN, "t.xlsx"), "cannot be read as a .xlsx file"),
+        (saved(CLEAN, "t.csv.gz"), "cannot be read as a .gz file"),
+        (saved(CLEAN, "t.parquet"), "cannot be read as a .parquet file"),
         ({"a": [1, 2], "b": [1]}, "'b' must be a vector or a matrix of 2 rows"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -222,7 +227,7 @@ def test_edge_lists(saved, text):
         ("source,target\n007,x4\nx4,7\n", "row 3, column 'target': unknown id '7'"),
         ("1,2\n007,x4\n", "row 1, column 'source': unknown id '1'"),
         ("007,x4,-1\n", "row 1, column 'weight': a weight must be from 0"),
-        ("007,x4\nx5\n", "row 2, column 'target': the id is blank"),
+        ("007,x4\nx5\n", "row 2, column 'target': unknown id ''"),
         ("source,target\n", "holds no edges"),
     ],
 )

@@ -3,26 +3,24 @@
 import argparse
 from inspect import signature
 from math import isnan, sqrt
+from pathlib import Path
 
+from ..data.files import check_outputs
 from ..data.splits import is_labelled
 from ..tables import TableResult, fit_table, write_outputs
 from ..tables.fitting import CHECKPOINTS
-from ..tables.outputs import check_folder
+from ..tables.outputs import OUTPUTS
 from ..training.checkpoint import OtherRunError
 from .options import chosen_settings
+from .parser import READING_OPTIONS
 
-_PASSED_ON = (
-    *("id", "edges", "model", "ignore", "categorical", "unlabelled", "decimal", "encoding"),
-    *("refit", "seed", "device"),
-)
+_PASSED_ON = ("id", "model", "ignore", "categorical", "unlabelled", "refit", "seed", "device")
 
 
 def _report(result: TableResult) -> None:
     classes, shape = result.classes, result.model.shape
-    labelled, rows = (
-        int(is_labelled(result.data.y).sum()),
-        result.extras["table"]["validation_rows"],
-    )
+    labelled = int(is_labelled(result.data.y).sum())
+    rows = result.extras["table"]["validation_rows"]
     task = f"{len(classes):,} classes" if classes else "regression"
     print(f"{len(result.ids):,} rows, {shape.features:,} features, {labelled:,} labels, {task}")
     if isnan(result.val_score):
@@ -42,11 +40,14 @@ def _report(result: TableResult) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    folder, settings = args.out, chosen_settings(args)
-    for key in settings.keys() & signature(fit_table).parameters.keys():
+    folder = args.out or Path(Path(args.table).name.partition(".")[0] + "-result")
+    settings = chosen_settings(args)
+    for key in settings.keys() & {*signature(fit_table).parameters, *READING_OPTIONS}:
         raise ValueError(f"{key} is not a setting; see the other options")
-    check_folder(folder, args.overwrite, (args.table, args.edges))
-    options = {name: getattr(args, name) for name in _PASSED_ON}
+    inputs = args.table, args.edges
+    check_outputs([folder / name for name in OUTPUTS], args.overwrite, inputs)
+    check_outputs([folder / name for name in CHECKPOINTS], True, inputs)
+    options = {name: getattr(args, name) for name in (*_PASSED_ON, *READING_OPTIONS)}
     options |= {"checkpoints": folder, "progress": not args.quiet, **settings}
 
     def forget() -> None:

@@ -10,6 +10,7 @@ from . import names
 from .options import add_training_options, positive
 
 PICTURES = ("graphs", "neighbours", "embedding", "training", "convergence")
+READING_OPTIONS = ("edges", "decimal", "encoding", "dates", "sheet")
 
 
 def _listed(words: str) -> str:
@@ -28,10 +29,12 @@ def _settings_help(models: str) -> str:
 
 def _add_reading_options(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("table", metavar="TABLE", help="a CSV, TSV or .npz file")
+    add("table", metavar="TABLE", help="CSV (also .gz, .bz2, .xz), Excel, Parquet, Feather or .npz")
     add("--edges", metavar="FILE", help="undirected edges between ids: source,target[,weight]")
     add("--decimal", choices=(".", ","), metavar="MARK", help=". or , if the table is ambiguous")
     add("--encoding", metavar="NAME", help="of the text files (default: UTF-8)")
+    add("--dates", metavar="ORDER", help="day-first, month-first or year-first, if ambiguous")
+    add("--sheet", metavar="NAME", help="of a workbook (default: the one that has the columns)")
 
 
 def _demo(parser: ArgumentParser) -> None:
@@ -42,7 +45,12 @@ def _demo(parser: ArgumentParser) -> None:
 def _fit(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--label", required=True, metavar="COLUMN", help="what to predict; blank where unknown")
-    add("--out", required=True, type=Path, metavar="DIR", help="the folder for the results")
+    add(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="for the results (default: X-result for X.csv)",
+    )
     add("--id", metavar="COLUMN", help="names the rows (default: a column called id)")
     _add_reading_options(parser)
     models = _listed(names.NODE_MODELS)
@@ -50,7 +58,7 @@ def _fit(parser: ArgumentParser) -> None:
     for name, effect in (("ignore", "leave out"), ("categorical", "read as categories")):
         help = f"a column to {effect}; may be repeated"
         add(f"--{name}", action="append", default=[], metavar="COLUMN", help=help)
-    add("--unlabelled", metavar="TEXT", help="a label that also means no label, such as NA")
+    add("--unlabelled", metavar="TEXT", help="a label that also means no label, such as unknown")
     add("--overwrite", action="store_true", help="replace an earlier result in DIR")
     add("--no-refit", dest="refit", action="store_false", help="skip the run on all labels")
     add("--no-plots", dest="plots", action="store_false", help="draw no pictures")

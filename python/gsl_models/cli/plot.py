@@ -4,8 +4,9 @@ import argparse
 from pathlib import Path
 
 from .. import plots
+from ..data.files import check_outputs
 from ..training import load
-from .predict import check_output
+from ..training.result import MODEL_FILE
 
 
 def run(args: argparse.Namespace) -> None:
@@ -13,7 +14,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("neighbours needs --node ID, and the other pictures take none")
     model = Path(args.model)
     path = args.out or (model if model.is_dir() else model.parent) / f"{args.kind}.png"
-    check_output(path, args.overwrite, args.model)
+    check_outputs([path], args.overwrite, (model, model / MODEL_FILE))
     nodes = [] if args.node is None else [args.node]
     try:
         plots.save(getattr(plots, args.kind)(load(model), *nodes), path)

@@ -4,29 +4,21 @@ import argparse
 import sys
 from pathlib import Path
 
-from ..data.files import atomic_write
+from ..data.files import atomic_write, check_outputs
 from ..tables import TableResult
 from ..training import load
-
-
-def check_output(path: Path, overwrite: bool, *inputs: str | None) -> None:
-    if not path.exists():
-        return
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder: --out takes the name of a file")
-    if any(given is not None and path.samefile(given) for given in inputs):
-        raise FileExistsError(f"{path} is an input: choose another --out")
-    if not overwrite:
-        raise FileExistsError(f"{path} exists: choose another --out, or pass --overwrite")
+from ..training.result import MODEL_FILE
+from .parser import READING_OPTIONS
 
 
 def run(args: argparse.Namespace) -> None:
     if args.out is not None:
-        check_output(args.out, args.overwrite, args.model, args.table, args.edges)
+        inputs = (args.model, Path(args.model, MODEL_FILE), args.table, args.edges)
+        check_outputs([args.out], args.overwrite, inputs)
     result = load(args.model, args.device)
     if not isinstance(result, TableResult):
         raise ValueError(f"{args.model} was not trained on a table: use result.predict in Python")
-    options = {name: getattr(args, name) for name in ("edges", "decimal", "encoding")}
+    options = {name: getattr(args, name) for name in READING_OPTIONS}
     predictions = result.predictions(args.table, **options)
     if args.out is None:
         predictions.write(sys.stdout.buffer)

@@ -2,23 +2,27 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from .table import Table, as_text, note, quoted, same_text, similar_text
+from .table import note, quoted, same_text, similar_text
 
 
 def _loose(text: str) -> str:
     return re.sub(r"\.0*$", "", similar_text(text))
 
 
-def count_levels(cells: Sequence[str]) -> Counter[str]:
-    """How often each value that is not blank occurs, under the spelling that came first."""
+def as_codes(cells: Sequence[str]) -> list[str]:
+    return [cell.lstrip("0") or cell[:1] for cell in cells]
+
+
+def count_levels(cells: Sequence[str], places: np.ndarray, blank: Collection[str]) -> Counter[str]:
+    """How often each cell that is not `blank` occurs, under the spelling that came first."""
     spelling: dict[str, str] = {}
     counts: Counter[str] = Counter()
-    for cell, count in Counter(cells).items():
-        if cell:
+    for cell, count in zip(cells, np.bincount(places).tolist(), strict=True):
+        if cell not in blank:
             counts[spelling.setdefault(same_text(cell), cell)] += count
     return counts
 
@@ -31,7 +35,7 @@ def _case_has_meaning(spellings: Sequence[str]) -> bool:
     return any(s not in (s.lower(), s.upper(), s.title(), s.capitalize()) for s in spellings)
 
 
-def merge_lookalikes(table: Table, name: str, counts: Counter[str]) -> Counter[str]:
+def merge_lookalikes(name: str, counts: Counter[str]) -> Counter[str]:
     """Counts "Red", "red" and "red.", or "1" and "1.0", under their commonest spelling."""
     groups: dict[str, list[str]] = {}
     for level, _ in counts.most_common():
@@ -44,17 +48,13 @@ def merge_lookalikes(table: Table, name: str, counts: Counter[str]) -> Counter[s
             merged[usual] += sum(merged.pop(other) for other in others)
             examples["count as one value; --categorical keeps them apart"] = others[0], usual
     for verdict, (other, usual) in examples.items():
-        where = table.at(as_text(table.columns[name]).index(other), name)
-        note(f"{where}: {quoted(other)} and {quoted(usual)} {verdict}")
+        note(f"in column {quoted(name)}, {quoted(other)} and {quoted(usual)} {verdict}")
     return merged
 
 
 def level_numbers(cells: Sequence[str], levels: Sequence[str]) -> np.ndarray:
     """Each cell's position in `levels`, or that of the only level it resembles, or -1."""
     exact = {same_text(level): number for number, level in enumerate(levels)}
-    loose: dict[str, int] = {}
-    for number, level in enumerate(levels):
-        loose[_loose(level)] = -1 if _loose(level) in loose else number
-    loose.pop("", None)
-    numbers = {cell: exact.get(same_text(cell), loose.get(_loose(cell), -1)) for cell in set(cells)}
-    return np.array([numbers[cell] for cell in cells], dtype=np.int64)
+    alike = Counter(map(_loose, levels))
+    loose = {key: n for n, key in enumerate(map(_loose, levels)) if key and alike[key] == 1}
+    return np.array([exact.get(same_text(cell), loose.get(_loose(cell), -1)) for cell in cells])

@@ -1,129 +1,115 @@
-"""From a table's columns to scaled features, in a form that is saved and applied to new rows."""
+"""Deciding what each column holds: numbers, dates, categories, codes, text or nothing useful."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+import re
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
+import torch
+from sklearn.feature_extraction.text import TfidfTransformer
+from sklearn.utils.extmath import randomized_svd
 
-from .categories import count_levels, level_numbers, merge_lookalikes
-from .numbers import MISSING, Numbers, is_number
-from .table import Column, Table, as_text, listed, note, quoted
+from .categories import as_codes, count_levels, merge_lookalikes
+from .dates import COMPACT, DATE, SERIAL, read_dates
+from .features import Feature, word_finder
+from .numbers import MISSING, NO_VALUE, holds_numbers, read_numbers, sentinels
+from .table import Table
 
-MOST_LEVELS = 100
-LIMIT = 3.0
-"""Scaled values are squeezed smoothly into ±LIMIT, so that no outlier decides a distance."""
-_HINT = ". Correct it, or name the column in --categorical or --ignore"
-
-
-@dataclass
-class Feature:
-    """One column. Its fields are part of the saved format."""
-
-    name: str
-    shift: float = 0.0
-    scale: float = 1.0
-    fill: float = 0.0
-    """What stands in for a missing number."""
-    levels: list[str] | None = None
-    """The categories of a text column, each of which becomes a feature."""
-
-    @property
-    def width(self) -> int:
-        return 1 if self.levels is None else len(self.levels)
+MOST_LEVELS, MOST_WORDS, MOST_TOPICS = 100, 10_000, 64
+CYCLES = {"time of day": 1.0, "weekday": 7.0, "season": 365.2425}
+CODE_NAME = r"(customer|user|record|order|row|product)?id|(?<!of )code|zip|(zip|post)code|key"
+_QUANTITY_NAME = r"year|month|week|day|hour|time|age|rank"
+Reading = tuple[Feature | None, str]  # a column's feature, and its words in the summary
 
 
-def _is_numeric(column: Column) -> bool:
-    """Whether at least half of the values are numbers, in a sample spread over the column."""
-    if isinstance(column, np.ndarray):
-        return True
-    values = [cell for cell in column if len(cell) > 4 or cell.casefold() not in MISSING]
-    sample = values[:: len(values) // 200 + 1]
-    # Accountants' negatives, (12) and 12-, must be refused as numbers, not dropped as text.
-    return 2 * sum(is_number(cell.strip("()-")) for cell in sample) >= len(sample)
+def is_called(name: str, pattern: str) -> bool:
+    """Whether `pattern` is the last word of a name such as customer_id or CustomerID."""
+    words = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
+    return bool(re.search(rf"\b({pattern})$", words))
 
 
-def _numeric(name: str, values: np.ndarray) -> Feature | str | None:
-    """The column's feature, the reason why it has none, or None if it is better read as text."""
-    known = values[~np.isnan(values)]
-    if not len(known):
-        return "empty"
-    if known.min() == known.max():
-        # A column of ones and blanks is a flag.
-        return "constant" if len(known) == len(values) else None
-    if len(values) >= 10 and (np.diff(values) == 1).all():
-        return "a row counter"
-    # One wild value must not flatten the others, so the extremes have no say in the scale.
-    low, high = (
-        np.quantile(known, 0.005, method="higher"),
-        np.quantile(known, 0.995, method="lower"),
-    )
+def _scaled(name: str, known: np.ndarray) -> Feature:
+    """One wild value must not flatten the others, so the extremes have no say in the scale."""
+    low = np.quantile(known, 0.005, method="higher")
+    high = np.quantile(known, 0.995, method="lower")
     calm = known.clip(low, high) if low < high else known
     return Feature(name, float(calm.mean()), float(calm.std()) or 1.0, float(np.median(known)))
 
 
-def _categorical(table: Table, name: str, forced: bool) -> Feature | str:
-    counts = count_levels(as_text(table.columns[name]))
+def _date(table: Table, name: str) -> Reading:
+    days, order = read_dates(table, name)
+    known = days[~np.isnan(days)]
+    if not (span := np.ptp(known)):
+        return _category(table, name)
+    # A cycle counts if the table covers it twice, in steps that are finer than it.
+    step = np.median(np.diff(np.unique(known)))
+    cycles = {cycle: period for cycle, period in CYCLES.items() if 2 * step <= period <= span / 2}
+    feature = replace(_scaled(name, known), kind="date", style=order, periods=[*cycles.values()])
+    return feature, ", ".join([f"date ({order})" if order else "date", *cycles])
+
+
+def _number(table: Table, name: str) -> Reading:
+    values, mark, unit = read_numbers(table, name)
+    known = values[~np.isnan(values)]
+    if not len(known) or known.min() == known.max():
+        return _category(table, name)  # one value and blanks make a flag
+    if len(known) >= 10 and not unit and not (known != known.round()).any():
+        years = known.min() >= 1800 and known.max() <= 2100
+        counter = np.ptp(known) + 1 == len(known) and not (years or is_called(name, _QUANTITY_NAME))
+        if (counter or is_called(name, "no|nr|number")) and len(np.unique(known)) == len(table):
+            return None, "not used, as it only names rows"
+    marks = sentinels(known)
+    is_mark = np.isin(known, marks)
+    feature = replace(_scaled(name, known[~is_mark]), unit=unit, style=mark, sentinels=marks)
+    gaps = [f"{value:g} means missing" for value in np.unique(known[is_mark])]
+    return feature, ", ".join([f"number in {unit}" if unit else "number", *gaps])
+
+
+def _text(table: Table, name: str) -> Reading:
+    """Latent semantic analysis: the main directions of the words' TF-IDF weights."""
+    cells, finder = table.texts(name), word_finder(min_df=2, max_df=0.9, max_features=MOST_WORDS)
+    cells = [cell for cell in cells[:: len(cells) // 50_000 + 1] if cell not in NO_VALUE]
+    with suppress(ValueError):  # no word is left
+        found, tfidf = finder.fit_transform(cells), TfidfTransformer()
+        if (found.getnnz(1) > 0).mean() >= 0.1:
+            count = min(*found.shape, MOST_TOPICS, round(len(cells) ** 0.5))
+            axes = randomized_svd(tfidf.fit_transform(found), count, random_state=0)[2]
+            topics = torch.from_numpy((axes * tfidf.idf_).T).float().contiguous()
+            words = finder.get_feature_names_out().tolist()
+            return Feature(name, kind="text", levels=words, topics=topics), "free text"
+    return None, "not used, as its values seldom repeat"
+
+
+def _category(table: Table, name: str, kind: str = "category", forced: bool = False) -> Reading:
+    cells, places = table.distinct(name)
+    cells = as_codes(cells) if kind == "code" else cells
+    counts = count_levels(cells, places, [""] if forced else NO_VALUE)
     common = Counter(dict(counts.most_common(MOST_LEVELS)))
     repeated = sum(count for count in common.values() if count > 1)
     if not counts or repeated == len(table) == max(counts.values()):
-        return "constant" if counts else "empty"
+        return None, f"not used, as it is {'constant' if counts else 'empty'}"
     if not forced and 2 * repeated < counts.total():
-        return "text with too many different values"
-    return Feature(name, levels=sorted(common if forced else merge_lookalikes(table, name, common)))
+        only_names = kind == "code" and len(counts) == counts.total()
+        return (None, "not used, as it only names rows") if only_names else _text(table, name)
+    levels = sorted(common if forced else merge_lookalikes(name, common))
+    cut = f" (the {MOST_LEVELS} commonest of {len(counts):,})" * (len(counts) > MOST_LEVELS)
+    return Feature(name, kind=kind, levels=levels), kind + cut
 
 
-def choose_features(
-    table: Table, names: Sequence[str], categorical: Collection[str]
-) -> list[Feature]:
-    """A feature for each of the columns `names` that can tell rows apart."""
-    numbers, features, unused = Numbers(table), [], defaultdict(list)
-    for name in names:
-        found = None
-        if name not in categorical and _is_numeric(table.columns[name]):
-            found = _numeric(name, numbers.read(name, _HINT))
-        if found is None:
-            found = _categorical(table, name, name in categorical)
-        if isinstance(found, str):
-            unused[found].append(quoted(name))
-        else:
-            features.append(found)
-    for reason, columns in unused.items():
-        note(f"not using column {listed(columns)}: {reason}")
-    if texts := [quoted(f.name) for f in features if f.levels and f.name not in categorical]:
-        note(f"reading column {listed(texts)} as categories")
-    if not features:
-        raise ValueError(f"{table.source} has no column that can serve as a feature")
-    return features
-
-
-def encode(table: Table, features: Sequence[Feature]) -> np.ndarray:
-    """`[rows, total width]` in float32. Columns are matched by name."""
-    names = [table.require(feature.name) for feature in features]
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise ValueError(f"{table.source}: the model needs {count} columns like {quoted(name)}")
-    x = np.zeros((len(table), sum(feature.width for feature in features)), np.float32)
-    numbers, start = Numbers(table), 0
-    missing: list[str] = []
-    unknown: list[str] = []
-    for name, feature in zip(names, features, strict=True):
-        if feature.levels is None:
-            values = numbers.read(name)
-            odd, report = np.isnan(values), missing
-            z = (np.where(odd, feature.fill, values) - feature.shift) / feature.scale
-            x[:, start] = z / np.hypot(1, z / LIMIT)
-        else:
-            cells = as_text(table.columns[name])
-            level = level_numbers(cells, feature.levels)
-            x[level >= 0, start + level[level >= 0]] = 1
-            odd, report = (level < 0) & np.array([bool(cell) for cell in cells]), unknown
-        if odd.any():
-            more = f" (and {odd.sum() - 1:,} below)" if odd.sum() > 1 else ""
-            report.append(table.at(int(odd.argmax()), name) + more)
-        start += feature.width
-    if missing:
-        note(f"the median stands in for a missing value in {listed(missing, 3)}")
-    if unknown:
-        note(f"a rare or new category counts as blank in {listed(unknown, 3)}")
-    return x
+def read_column(table: Table, name: str, categorical: bool = False) -> Reading:
+    """Decides from a sample what the column holds, and fits its feature to the whole."""
+    if categorical:
+        return _category(table, name, forced=True)
+    spread = {name: table.columns[name][:: len(table) // 500 + 1]}
+    for part in (Table("", spread, ()), table):  # a column that is mostly blank is seen whole
+        cells = [cell for cell in part.texts(name) if cell.casefold() not in MISSING][:500]
+        if len(cells) >= 50:
+            break
+    serial = is_called(name, "date|day") and all(map(SERIAL.fullmatch, cells))
+    spelled = sum(bool(DATE.fullmatch(cell)) for cell in cells) >= 0.8 * len(cells)
+    if cells and (spelled or serial or all(map(COMPACT.fullmatch, cells))):
+        return _date(table, name)
+    if is_called(name, CODE_NAME) or any(re.fullmatch(r"0\d+", cell) for cell in cells):
+        return _category(table, name, "code")
+    return _number(table, name) if holds_numbers(cells) else _category(table, name)

@@ -1,110 +1,108 @@
-"""CSV and TSV files as people save them: any separator, a title above the header, empty rows."""
+"""CSV and TSV as people save them: any separator, a title above the header, empty rows."""
 
 import csv
 import io
-import os
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from itertools import islice
-from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
 from .capacity import require_memory
 from .numbers import is_number
-from .table import Column, Table, note, quoted, similar_text
+from .table import Table, note, quoted, similar_text
 
 SEPARATORS = ",;\t|"
-HEAD_LINES = 100
-"""The header must lie within this many lines."""
+HEAD_ROWS = 100  # the header must lie within these
 Row = tuple[int, list[str]]
-"""The number of a row's first line, and its cells."""
 
 
-def read_lines(path: str | os.PathLike[str], encoding: str | None) -> list[str]:
-    # Each cell becomes a Python string, of some 60 bytes for a few characters.
-    require_memory(14 * os.path.getsize(path), f"reading {path}")
+def split_rows(source: str, data: bytes, separator: str, strict_from: int = 1) -> Iterator[Row]:
+    """The number and cells of each row that holds anything. Titles may have stray quotes."""
+    lines, number = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline=""), 0
     try:
-        text = Path(path).read_bytes().decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(
-            f"{path}, row {line}: this is not {encoding or 'UTF-8'} text. Save the table as "
-            "'CSV UTF-8', or name its encoding, as in --encoding cp1252 or --encoding utf-16"
-        ) from None
-    except LookupError as error:
-        raise ValueError(str(error)) from None
-    return io.StringIO(text.removeprefix("\ufeff"), newline="").readlines()
-
-
-def split_rows(source: str, lines: list[str], separator: str, first: int = 1) -> Iterator[Row]:
-    """The rows that hold anything, from line `first` on."""
-    rest = islice(lines, first - 1, None)
-    reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
-    line = first
-    try:
-        for cells in reader:
-            cells = list(map(str.strip, cells))
-            if any(cells):
-                yield line, cells
-            line = first + reader.line_num
+        for strict, count in ((False, strict_from - 1), (True, None)):
+            reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+            for cells in islice(reader, count):
+                number += 1
+                if any(cells := list(map(str.strip, cells))):
+                    yield number, cells
     except csv.Error as error:
-        raise ValueError(f"{source}, row {line}: {error}. Is a quotation mark unpaired?") from None
+        problem = f"{error}. Is a quotation mark unpaired?"
+        raise ValueError(f"{source}, row {number + 1}: {problem}") from None
 
 
-def best_row(
-    lines: list[str], separators: str, merit: Callable[[list[str]], tuple[int, ...]]
-) -> tuple[str, int]:
-    """The separator and the line of the first row of most merit near the top."""
-    candidates = []
+def best_row(data: bytes, separators: str, merit: Callable[[list[str]], Any]) -> tuple[str, Row]:
+    """The separator, and the first row near the top, of most merit."""
+    found: list[tuple[str, Row]] = []
     for separator in separators:
-        reader = csv.reader(lines[:HEAD_LINES], delimiter=separator, skipinitialspace=True)
-        line = 1
-        try:
-            for cells in reader:
-                filled = [cell for cell in map(str.strip, cells) if cell]
-                candidates.append((merit(filled), -line, separator))
-                line = reader.line_num + 1
-        except csv.Error:
-            continue  # under the wrong separator, a whole line may pass the limit on a cell's size
-    _, line, separator = max(candidates, key=lambda c: c[:2], default=((), -1, separators[0]))
-    return separator, -line
+        with suppress(ValueError):  # under the wrong separator, a line may be too long for a cell
+            rows = split_rows("", data, separator, HEAD_ROWS)
+            found.extend((separator, row) for row in islice(rows, HEAD_ROWS))
+    found.sort(key=lambda candidate: candidate[1][0])
+    return max(found, key=lambda c: merit(list(filter(None, c[1][1]))), default=(",", (1, [])))
 
 
-def _named_columns(source: str, header: Row, rows: list[Row]) -> dict[str, Column]:
-    line, names = header
-    while not names[-1]:
-        names = names[:-1]
-    for number, cells in rows:
-        if len(cells) < len(names) or any(cells[len(names) :]):
-            raise ValueError(
-                f"{source}, row {number}: {len(cells)} cells, starting with {quoted(cells[0])}, "
-                f"but the header in row {line} names {len(names)} columns"
+def _columns(source: str, data: bytes, separator: str, top: int, names: list[str]) -> Any:
+    """The numbers of the rows below row `top`, and their cells by column."""
+    types = {str(position): pa.string() for position in range(len(names))}
+    # Arrow is ten times faster, but only right if each line is one full row, and no space
+    # precedes a quotation mark.
+    with suppress(pa.ArrowInvalid):
+        cells = read_csv(
+            pa.BufferReader(data),
+            ReadOptions(column_names=list(types), skip_rows=top),
+            ParseOptions(delimiter=separator, ignore_empty_lines=False, newlines_in_values=True),
+            ConvertOptions(column_types=types, check_utf8=False),
+        )
+        lines = data.count(b"\n") + (not data.endswith(b"\n"))
+        if top + len(cells) == lines and not (b'"' in data and f'{separator} "'.encode() in data):
+            columns = [pc.utf8_trim_whitespace(column.combine_chunks()) for column in cells.columns]
+            return top + 1 + np.arange(len(cells)), columns
+    require_memory(14 * len(data), f"reading {source}")  # each cell becomes a Python string
+    rows = {number: row for number, row in split_rows(source, data, separator, top) if number > top}
+    width = max(position for position, name in enumerate(names, 1) if name)
+    for number, row in rows.items():
+        if len(row) < width or any(row[width:]):
+            problem = (
+                f"{len(row)} cells, starting with {quoted(row[0])}, but the header has {width}"
             )
-    columns: dict[str, Column] = {}
-    by_column = zip(*(cells for _, cells in rows), strict=False)
-    for number, (name, column) in enumerate(zip(names, by_column, strict=False), 1):
-        if name in columns and name:
-            raise ValueError(f"{source}, row {line}: two columns are named {quoted(name)}")
-        if name or (number == 1 and any(column)):  # pandas and R leave their index unnamed
-            columns[name] = column
-        elif any(column):
-            raise ValueError(f"{source}, row {line}: column {number} has values but no name")
-    return columns
+            raise ValueError(f"{source}, row {number}: {problem}")
+    columns = [pa.array([row[j] for row in rows.values()], pa.string()) for j in range(width)]
+    return np.array(list(rows)), columns
 
 
-def read_delimited(
-    path: str | os.PathLike[str], expected: Collection[str], encoding: str | None
-) -> Table:
-    """The header is the row that holds the most `expected` names."""
-    source, lines = str(path), read_lines(path, encoding)
+def read_delimited(source: str, data: bytes, expected: Collection[str]) -> Table:
+    """Splits UTF-8 `data`. The header is the row that holds the most `expected` names."""
     wanted = set(map(similar_text, expected))
-
-    def merit(cells: list[str]) -> tuple[int, ...]:
-        found = len(wanted.intersection(map(similar_text, cells)))
-        return found, len(cells) if found else sum(not is_number(cell) for cell in cells)
-
-    separator, first = best_row(lines, SEPARATORS, merit)
-    rows = list(split_rows(source, lines, separator, first))
-    if len(rows) < 2:
-        raise ValueError(f"{source} {'has no rows below its header' if rows else 'is empty'}")
-    if any(line.strip().strip(separator) for line in lines[: first - 1]):
-        note(f"{source}: the header is in row {first}; what stands above it is skipped")
-    return Table(source, _named_columns(source, rows[0], rows[1:]), [line for line, _ in rows[1:]])
+    separator, (top, names) = best_row(
+        data, SEPARATORS, lambda cells: (len(wanted & set(map(similar_text, cells))), len(cells))
+    )
+    if not names:
+        raise ValueError(f"{source} is empty")
+    rows, cells = _columns(source, data, separator, top, names)
+    if not (kept := np.any([pc.not_equal(column, "") for column in cells], 0)).any():
+        raise ValueError(f"{source} has no rows below its header")
+    heads = {n: column[:HEAD_ROWS].to_pylist() for n, column in zip(names, cells, strict=False)}
+    like_data = sum(name in head or is_number(name) for name, head in heads.items())
+    if 2 * like_data > len(heads) and all(
+        n in heads[n] for n in heads if similar_text(n) in wanted
+    ):
+        raise ValueError(
+            f"{source}: the header seems to be missing, as {quoted(*names)} are values"
+        )
+    columns = {}
+    for number, (name, column) in enumerate(zip(names, cells, strict=False), 1):
+        if name and name in columns:
+            raise ValueError(f"{source}, row {top}: two columns are named {quoted(name)}")
+        if name or pc.max(column).as_py():
+            if not name and number > 1:  # pandas and R leave their index unnamed
+                raise ValueError(f"{source}, row {top}: column {number} has values but no name")
+            columns[name] = column if kept.all() else column.filter(kept)
+    if next(split_rows(source, data, separator, top))[0] < top:
+        note(f"{source}: the header is in row {top}; what stands above it is skipped")
+    return Table(source, columns, rows[kept], separator)

@@ -2,128 +2,100 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from itertools import takewhile, zip_longest
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import torch
+from torch_geometric.utils import to_undirected
 
-from .arrays import from_arrays
-from .delimited import SEPARATORS, best_row, read_lines, split_rows
-from .numbers import Numbers, is_number
-from .spreadsheet import as_literal
-from .table import Column, Table, as_text, note, quoted, same_text, similar_text
+from .delimited import SEPARATORS, best_row, split_rows
+from .numbers import is_number, read_numbers
+from .reading import from_arrays, read_file
+from .table import Table, as_literal, note, quoted, same_text, similar_text
 
-Edges = tuple[np.ndarray, np.ndarray]
-"""`[2, edges]` positions of rows, and `[edges]` weights."""
-_ROLES = {
-    **dict.fromkeys(("source", "src", "from"), "source"),
-    **dict.fromkeys(("target", "dst", "to"), "target"),
-    **dict.fromkeys(("weight", "weights", "edge_weight", "w"), "weight"),
-}
+Edges = tuple[np.ndarray, np.ndarray]  # [2, edges] positions of rows, and [edges] weights
+_SPELLINGS = ("source src from", "target dst to", "weight weights edge_weight w")
+_ROLE = {name: names.split()[0] for names in _SPELLINGS for name in names.split()}
 
 
-def _read_file(path: str | os.PathLike[str], ids: Mapping[str, int], encoding: str | None) -> Table:
-    """The header is optional: it is the row just above the first that names a known id."""
-    source, lines = str(path), read_lines(path, encoding)
+def _from_text(source: str, data: bytes, ids: Mapping[str, int]) -> Table:
+    """The header is optional, and stands above the first row that names a known id."""
 
     def known(cells: list[str]) -> int:
         return sum(same_text(cell) in ids for cell in cells)
 
-    def merit(cells: list[str]) -> tuple[int, ...]:
-        return min(len(cells), 2), min(known(cells), 2)
-
-    separator, _ = best_row(lines, SEPARATORS + " ", merit)
-    rows = list(split_rows(source, lines, separator))
+    separator, _ = best_row(data, SEPARATORS + " ", lambda c: (min(len(c), 2), min(known(c), 2)))
+    rows = list(split_rows(source, data, separator))
     rows = [row for row in rows if known(row[1][:1]) or not row[1][0].startswith(("#", "%"))]
-    start = next((i for i, (_, cells) in enumerate(rows) if known(cells)), min(1, len(rows)))
-    # Rows of unknown ids above that one are edges too, and must be refused as such.
-    titled = [i for i in range(start) if _ROLES.keys() & set(map(similar_text, rows[i][1]))]
-    wide = [i for i in range(start) if sum(map(bool, rows[i][1])) > 1]
-    top = next(iter(titled or wide), start)
-    names: list[str] = []
-    if top < start and not any(map(is_number, rows[top][1])):
-        names, top = rows[top][1], top + 1
+    above, names = (
+        list(takewhile(lambda row: not known(row[1]), rows)),
+        ["source", "target", "weight"],
+    )
+    titled = [row for row in above if _ROLE.keys() & map(similar_text, row[1])]
+    top = titled or [row for row in above if sum(map(bool, row[1])) > 1]
+    rows = rows[rows.index(top[0]) if top else len(above) :]
+    if top and not any(map(is_number, top[0][1])):  # else unknown ids, to be refused as such
+        number, names = rows.pop(0)
         if not titled:
-            note(f"{source}: taking row {rows[top - 1][0]} for the header, as it names no known id")
-    rows = rows[top:]
+            note(f"{source}: taking row {number} for the header, as it names no known id")
     if not rows:
         raise ValueError(f"{source} holds no edges")
-    width = max(2, *(len(cells) for _, cells in rows))
-    names = names or ["source", "target", "weight"]
-    columns: dict[str, Column] = {}
-    for j in range(width):
-        column = [cells[j] if j < len(cells) else "" for _, cells in rows]
-        name = names[j] if j < len(names) else None
-        if name is None and any(column):
-            line = next(line for (line, _), cell in zip(rows, column, strict=True) if cell)
-            raise ValueError(f"{source}, row {line}: more than {len(names)} cells")
-        if name is not None and (name or j) and (j < 2 or any(column)):
-            columns[f"{name} {j + 1}" if name in columns else name] = column
-    return Table(source, columns, [line for line, _ in rows])
+    for number, cells in rows:
+        if any(cells[len(names) :]):
+            raise ValueError(f"{source}, row {number}: more than {len(names)} cells")
+    columns: dict[str, Any] = {}
+    for name, column in zip(names, zip_longest(*(r[1] for r in rows), fillvalue=""), strict=False):
+        if name and any(column):
+            columns[name + " 2" * (name in columns)] = pa.array(column)
+    return Table(source, columns, [number for number, _ in rows], separator)
 
 
-def _weights(table: Table, name: str | None) -> np.ndarray:
-    if name is None:
-        return np.ones(len(table))
-    weights = Numbers(table).read(name)
-    for position in np.flatnonzero(~((weights >= 0) & (weights < 1e30)))[:1]:
-        cell = quoted(as_text(table.columns[name])[position])
-        raise table.error(position, name, f"a weight must be from 0 to 1e30, got {cell}")
-    return weights
-
-
-def read_edges(
-    source: Any, ids: Sequence[str], decimal: str | None = None, encoding: str | None = None
-) -> Edges:
+def read_edges(source: Any, ids: Sequence[str], decimal: Any = None, encoding: Any = None) -> Edges:
     """From a path, a DataFrame or a dict. Of two equal `ids`, the later one is meant."""
     position = {same_text(form(i)): n for form in (as_literal, str) for n, i in enumerate(ids)}
-    if isinstance(source, Table):
-        table = source
-    elif isinstance(source, (str, os.PathLike)):
-        table = _read_file(source, position, encoding)
-    elif hasattr(source, "items"):
-        table = from_arrays("the edges", source, ())
-    else:
-        kind = type(source).__name__
-        raise TypeError(f"edges must be a path, a DataFrame or a dict of arrays, got {kind}")
+    name = "the edges"
+    if isinstance(source, (str, os.PathLike)):
+        name, source = str(source), read_file(source, _ROLE, encoding)
+    table = (_from_text if isinstance(source, bytes) else from_arrays)(name, source, position)
     table.decimal = decimal
-    role = {_ROLES.get(similar_text(name)): name for name in reversed(table.columns)}
+    role = {_ROLE.get(similar_text(name)): name for name in reversed(table.columns)}
     ends = [name for name in table.columns if name != role.get("weight")][:2]
-    if "source" in role and "target" in role:
-        ends = [role["source"], role["target"]]
+    ends = [role["source"], role["target"]] if {"source", "target"} <= role.keys() else ends
     if len(ends) < 2:
         raise ValueError(f"{table.source} needs two columns of ids, as in source,target")
-    for name in table.columns.keys() - {*ends, role.get("weight")}:
-        note(f"{table.source}: not using column {quoted(name)}; weights go in a column 'weight'")
-    index = np.empty((2, len(table)), np.int64)
-    for side, name in enumerate(ends):
-        index[side] = [position.get(same_text(cell), -1) for cell in as_text(table.columns[name])]
-    for row, side in np.argwhere(index.T < 0)[:1]:
-        cell = as_text(table.columns[ends[side]])[row]
-        problem = f"unknown id {quoted(cell)}; the table's ids look like {quoted(ids[0])}"
-        raise table.error(row, ends[side], problem if cell else "the id is blank")
-    return index, _weights(table, role.get("weight"))
+    if unused := sorted(table.columns.keys() - {*ends, role.get("weight")}):
+        note(f"{table.source}: not using {quoted(*unused)}; weights go in a column 'weight'")
+    index = np.array([[position.get(same_text(c), -1) for c in table.texts(end)] for end in ends])
+    problem = f"unknown id {{}}; the table's ids look like {quoted(ids[-1])}"
+    for end, found in zip(ends, index, strict=True):
+        table.refuse(end, found < 0, problem)
+    if "weight" not in role:
+        return index, np.ones(len(table))
+    weights = read_numbers(table, role["weight"])[0]
+    usable = (weights >= 0) & (weights < 1e30)
+    table.refuse(role["weight"], ~usable, "a weight must be from 0 to 1e30, got {}")
+    return index, weights
 
 
-def own_edges(table: Table) -> Edges | None:
-    """The edges that came with a table of arrays."""
-    if table.edges is None:
-        return None
-    index, weight = table.edges
+def given_edges(table: Table, edges: Any, ids: list[str] | None, offset: int = 0) -> Edges | None:
+    """`edges` between `ids`, or else those that came with arrays, numbered from `offset`."""
+    if edges is not None:
+        if table.edges:
+            raise ValueError(f"{table.source} has its own edge_index, so it takes no other edges")
+        if ids is None and (table.separator or offset):  # a file's rows could count from 0, 1 or 2
+            raise ValueError(f"edges refer to ids, and {table.source} has no id column (see --id)")
+        return read_edges(edges, ids or table.ids(None), table.decimal, table.encoding)
+    index = table.edges.get("edge_index", np.empty((2, 0), int))
     if index.ndim != 2 or 2 not in index.shape or index.dtype.kind not in "iu":
         raise ValueError(f"{table.source}: edge_index must hold integers, in shape [2, edges]")
-    index = index if len(index) == 2 else index.T
-    named = {"source": index[0], "target": index[1]} | (
-        {} if weight is None else {"weight": weight}
-    )
-    if not index.size:
-        return None
-    return read_edges(from_arrays(f"edge_index of {table.source}", named, ()), table.ids(None))
+    source, target = index if len(index) == 2 else index.T
+    weight = table.edges.get("edge_weight", np.ones(len(source)))
+    named = {"source": source, "target": target, "weight": weight}
+    return read_edges(named, [""] * offset + table.ids(None)) if index.size else None
 
 
-def both_ways(edges: Edges, size: int) -> Edges:
+def both_ways(edges: Edges, size: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Each pair once in each direction, with the largest weight given for it."""
-    index, weights = np.hstack((edges[0], edges[0][::-1])), np.tile(edges[1], 2)
-    pairs, slot = np.unique(index[0] * size + index[1], return_inverse=True)
-    largest = np.zeros(len(pairs), np.float32)
-    np.maximum.at(largest, slot, weights.astype(np.float32))
-    return np.stack(np.divmod(pairs, size)), largest
+    return to_undirected(torch.tensor(edges[0]), torch.tensor(edges[1]).float(), size, "max")

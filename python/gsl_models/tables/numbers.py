@@ -1,107 +1,133 @@
-"""Cells as numbers, under either decimal mark."""
+"""Cells as numbers: under either decimal mark, with a currency or a unit."""
 
 import re
 import unicodedata
-from functools import cached_property
-from math import nan
+from collections import Counter
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from .table import Column, Table, quoted
+from .table import Table
 
-MISSING = frozenset(("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-", ".", "–"))
-_CURRENCY = re.compile(r"^([+-]?)[$€£¥] ?| ?[$€£¥]$")
-_OTHER = {".": ",", ",": "."}
-_FORMS = {
+_ERRORS = ("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!")
+NO_VALUE = {"", "?", "NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null", "\\N", *_ERRORS}
+"""What programs write for a missing value. Among numbers, `MISSING` means it too, in any case."""
+MISSING = {cell.casefold() for cell in NO_VALUE} | {"none", "unknown", "missing", "--", *"-.–—"}
+SENTINELS = (-99, -999, -9999, -99999, -999.9, -9999.9, 999, 9999, 99999, 999999)
+ANY_UNIT = "*"
+HINT = ". Correct it, or name the column in --categorical or --ignore"
+
+_MONEY = r"(?i:[a-z]{0,2}[$€£¥₹₩₽₺]|usd|eur|gbp|chf|jpy|cny|inr|cad|aud)"
+_UNIT = r"(?i:[mk]g|lb|oz|[mck]m|in|ft|mi|m?l|sec|min|hr|hour|day|week|month|year|[kmgt]b|°[cf])"
+_FIGURES = r"[+-]?[\d.,](?:[\d.,'’ ]*[\d.,])?(?:[eE][+-]?\d+)?"
+_QUANTITY = re.compile(
+    rf"([+-]?) ?({_MONEY}|) ?({_FIGURES}) ?({_MONEY}|%|°?[^\W\d_]+[23]?(?:/\w+)?|)"
+)
+_DIGITS = {
     mark: re.compile(
         rf"[+-]?(?=[{mark}]?\d)(\d*|[1-9]\d?\d?([{other} '’])\d{{3}}(\2\d{{3}})*)"
         rf"([{mark}]\d*)?([eE][+-]?\d+)?"
     )
-    for mark, other in _OTHER.items()
+    for mark, other in (".,", ",.")
 }
-_UNGROUP = {m: str.maketrans({m: "."} | dict.fromkeys(f"{o} '’")) for m, o in _OTHER.items()}
+
+
+def _split(cell: str) -> tuple[str, str]:
+    """The signed digits and the unit, less a plural's s. Accountants write -1 as (1) or 1-."""
+    cell = unicodedata.normalize("NFKC", cell).replace("−", "-")
+    if cell.endswith("-") or "(" in cell:
+        cell = re.sub(r"^(\D*)\((.+)\)(\D*)$|^(.+)-$", r"-\1\2\3\4", cell)
+    sign, before, digits, after = (
+        found.groups() if (found := _QUANTITY.fullmatch(cell)) else [""] * 4
+    )
+    return sign + digits, before + (after.removesuffix("s") if len(after) > 2 else after)
 
 
 def parse(cell: str, mark: str) -> float | None:
     """The number in `cell` if `mark` is the decimal mark; NaN if missing; None for other text."""
-    if not _FORMS[mark].fullmatch(cell):
-        if cell.casefold() in MISSING:
-            return nan
-        cell = _CURRENCY.sub(r"\1", unicodedata.normalize("NFKC", cell).replace("−", "-"))
-        if cell.endswith("%"):
-            number = cell[:-1].rstrip()
-            value = parse(number, mark) if _FORMS[mark].fullmatch(number) else None
-            return None if value is None else value / 100
-        if not _FORMS[mark].fullmatch(cell):
-            return None
-    return float(cell.translate(_UNGROUP[mark]))
+    digits, unit = _split(cell)
+    if not _DIGITS[mark].fullmatch(digits):
+        return np.nan if cell.casefold() in MISSING else None
+    return float(re.sub(rf"[^\deE{mark}+-]", "", digits).replace(",", ".")) / 100 ** (unit == "%")
 
 
-def is_number(cell: str) -> bool:
-    return cell.casefold() not in MISSING and any(parse(cell, mark) is not None for mark in _FORMS)
+def is_number(cell: str, usual_unit: str = "") -> bool:
+    """Only a common or the usual unit counts, so that 1st and 12B are not numbers."""
+    digits, unit = _split(cell)
+    known = unit == usual_unit or re.fullmatch(f"{_MONEY}|{_UNIT}|ms|[%gtmshk]|", unit)
+    return bool(known) and any(form.fullmatch(digits) for form in _DIGITS.values())
 
 
-def _shown_mark(column: Column) -> str | None:
+def holds_numbers(cells: list[str]) -> bool:
+    """Whether a sample is of numbers, perhaps with slips, and not of words or codes."""
+    units = Counter(_split(cell)[1] for cell in cells)
+    usual = next((unit for unit, count in units.items() if count >= 0.9 * len(cells)), "")
+    others = Counter(cell for cell in cells if not is_number(cell, usual))
+    whole = all(cell.isdecimal() or cell in others for cell in cells)
+    codes = sum(cell.isupper() and not cell.isalpha() for cell in others) > 2  # 17599, PC 17599
+    grades = len(set(cells)) <= 20 and min(others.values(), default=0) > 1 + len(cells) / 100  # 3+
+    return 2 * others.total() <= len(cells) and not (whole and (codes or grades))
+
+
+def sentinels(known: np.ndarray) -> list[float]:
+    """The values such as -999 that lie too far from the others to be measurements."""
+    others = known[~np.isin(known, SENTINELS)]
+    low, high = (others.min(), others.max()) if len(others) else (0, 0)
+    far = [s for s in SENTINELS if max(s - high, low - s) > 5 * (high - low) or s < -99 < 0 <= low]
+    return far if low < high else []
+
+
+def _shown_mark(column: Any) -> str | None:
     """The decimal mark of the first cell that can be read under one mark only."""
-    if not isinstance(column, np.ndarray):
-        for cell in column:
-            if "," in cell or "." in cell:
-                marks = [mark for mark in _FORMS if parse(cell, mark) is not None]
-                if len(marks) == 1:
-                    return marks[0]
+    for part in () if isinstance(column, np.ndarray) else (column[:20], column):
+        for cell in part.filter(pc.match_substring_regex(part, "[.,]")).unique()[:1000].to_pylist():
+            if len(marks := [mark for mark in _DIGITS if parse(cell, mark) is not None]) == 1:
+                return marks[0]
     return None
 
 
-class Numbers:
-    """Reads the columns of one table. A cell such as 1,234 follows its column, or else the rest
-    of the table."""
+def _mark(table: Table, name: str, trained: str | None) -> str | None:
+    """A cell such as 1,234 follows its column, else the rest of the table, else the training."""
+    column = table.columns[name]
+    if (mark := table.decimal or _shown_mark(column)) or isinstance(column, np.ndarray):
+        return mark
+    unclear = pc.match_substring_regex(column, r"\d[.,]\d{3}").true_count
+    marks = set(map(_shown_mark, table.columns.values() if unclear else ())) - {None}
+    if not (mark := marks.pop() if len(marks) == 1 else trained):
+        for sign, word in [(",", "comma"), (".", "point")][: 1 + (table.separator == ";")]:
+            problem = f"the {word} in {{}} may mark decimals or thousands: pass --decimal , or ."
+            table.refuse(name, pc.match_substring_regex(column, rf"\d[{sign}]\d{{3}}"), problem)
+    return mark
 
-    def __init__(self, table: Table) -> None:
-        self.table = table
 
-    @cached_property
-    def _table_marks(self) -> set[str | None]:
-        return set(map(_shown_mark, self.table.columns.values())) - {None}
+def read_numbers(table: Table, name: str, mark: Any = None, unit: Any = None) -> tuple[Any, ...]:
+    """The values in float64, NaN where missing, with their decimal mark and their one unit.
 
-    def _mark(self, name: str) -> str:
-        column = self.table.columns[name]
-        if mark := self.table.decimal or _shown_mark(column):
-            return mark
-        unclear = next((i for i, c in enumerate(column) if "," in c and is_number(c)), None)
-        if unclear is None and not any("." in cell for cell in column):
-            return "."
-        if len(self._table_marks) == 1:
-            return str(*self._table_marks)
-        if unclear is not None:
-            problem = f"the comma in {quoted(column[unclear])} may mark decimals or thousands"
-            raise self.table.error(unclear, name, f"{problem}: pass --decimal , or --decimal .")
-        return "."
-
-    def read(self, name: str, hint: str = "") -> np.ndarray:
-        """The column in float64, NaN where a value is missing. `hint` ends an error's message."""
-        column = self.table.columns[name]
-        if isinstance(column, np.ndarray):
-            values = column.astype(np.float64)
-        else:
-            values = self._parse(name, hint)
-        for position in np.flatnonzero(np.abs(values) > 1e150)[:1]:  # its square must be finite
-            problem = f"{quoted(str(column[position]))} is infinite or too large"
-            raise self.table.error(position, name, problem)
-        return values
-
-    def _parse(self, name: str, hint: str) -> np.ndarray:
-        column, mark = self.table.columns[name], self._mark(name)
-        if mark == "." and "_" not in "".join(column):  # Python would read 1_2 as 12
-            try:
-                return np.array(column, dtype=np.float64)
-            except ValueError:
-                pass
-        values = [parse(cell, mark) for cell in column]
-        if None in values:
-            position = values.index(None)
-            cell = column[position]
-            problem = f"{quoted(cell)} is not a number"
-            if is_number(cell):
-                problem += f" when the decimal mark is {mark!r}"
-            raise self.table.error(position, name, problem + hint)
-        return np.array(values)
+    `mark` and `unit` are those of training. A bare number takes the column's unit, unless that is
+    %: then 0.5 could be a half or a two-hundredth.
+    """
+    plain, mark, units = table.columns[name], _mark(table, name, mark), np.array([""])
+    try:
+        if not isinstance(plain, np.ndarray):
+            plain = pc.if_else(pc.is_in(plain, pa.array(NO_VALUE)), None, plain)
+            for old, new in ("._", ",.") if mark == "," else ():
+                plain = pc.replace_substring(plain, old, new)
+            plain = plain.cast(pa.float64())
+        values = np.array(plain, np.float64)
+    except pa.ArrowInvalid:  # not all are plain numbers, so each different cell is read alone
+        cells, places = table.distinct(name)
+        parsed = [parse(cell, mark or ".") for cell in cells]
+        problem = f"{{}} is not a number when the decimal mark is {mark or '.'!r}{HINT}"
+        table.refuse(name, np.array([value is None for value in parsed])[places], problem)
+        values = np.array(parsed)[places]
+        units = np.array([_split(cell)[1].lower() for cell in cells])[places]
+    table.refuse(name, np.abs(values) > 1e150, "{} is infinite or too large")  # squares are finite
+    if unit is None:
+        found = Counter(units[np.abs(values[: len(units)]) > 0].tolist())
+        unit = max(found, key=lambda u: (bool(re.match(_MONEY, u)), found[u]), default="")
+    other = (units != unit) & ((units != "") | (unit == "%")) & (unit != ANY_UNIT)
+    usual = f"are in {unit!r}" if unit else "have no unit"
+    table.refuse(name, other & (np.abs(values) > 0), f"{{}} mixes units: the others {usual}{HINT}")
+    return values, mark, unit

@@ -2,82 +2,57 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
-from xml.sax.saxutils import quoteattr
+from xml.sax.saxutils import escape
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import save_npz
 
 from .. import plots
+from ..data.files import check_outputs, draft_folder
 from ..training.result import MODEL_FILE
 from .result import Predictions, TableResult
-from .spreadsheet import as_literal, write_csv
-from .table import listed, note
+from .table import as_literal, note
 
 PICTURES = {"graph.png": plots.graphs, "training.png": plots.training}
 OUTPUTS = ("predictions.csv", "graph.csv", "graph.graphml", "graph.npz", *PICTURES, MODEL_FILE)
-_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
-
-
-def check_folder(folder: Path, overwrite: bool, inputs: Sequence[Any] = ()) -> None:
-    """Refuses a folder in which the outputs would replace something, or cannot be written."""
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise NotADirectoryError(f"{existing} is not a folder that can be written to")
-    taken = [folder / name for name in OUTPUTS if (folder / name).exists()]
-    for path in taken:
-        if any(given is not None and path.samefile(given) for given in inputs):
-            raise FileExistsError(
-                f"{path} is an input, and would be replaced: choose another --out"
-            )
-    if taken and not overwrite:
-        raise FileExistsError(
-            f"{folder} already holds {listed([path.name for path in taken], 2)}: choose another "
-            "--out, or pass --overwrite"
-        )
-
-
-def _edges(matrix: Any, names: Sequence[str]) -> Iterator[tuple[str, str, str]]:
-    for row, name in enumerate(names):
-        span = slice(*matrix.indptr[row : row + 2])
-        for col, weight in zip(matrix.indices[span].tolist(), matrix.data[span], strict=True):
-            yield name, names[col], str(weight)
 
 
 def _xml(text: str) -> str:
-    """In quotes, and safe as an attribute or, less them, as content."""
-    legal = _NOT_XML.sub(lambda found: ascii(found[0])[1:-1], text)  # XML cannot hold these at all
-    return quoteattr(legal, {'"': "&quot;"})
+    """Safe as an attribute or as content. Most control characters XML cannot hold at all."""
+    text = escape(text, {'"': "&quot;", "\n": "&#10;", "\r": "&#13;", "\t": "&#9;"})
+    return re.sub("[\x00-\x1f\ufffe\uffff]", lambda found: ascii(found[0])[1:-1], text)
 
 
-def _graphml(matrix: Any, predictions: Predictions) -> Iterator[str]:
+def _graphml(edges: Any, predictions: Predictions) -> Iterator[str]:
     """Line by line: a tree of a million elements would take more memory than training does."""
+    ids, kind = list(map(_xml, predictions.ids)), "string" if predictions.classes else "double"
     yield '<?xml version="1.0" encoding="UTF-8"?>\n'
     yield '<graphml xmlns="http://graphml.graphdrawing.org/xmlns">\n'
-    kind = "string" if predictions.classes else "double"
-    for key, owner, form in (("prediction", "node", kind), ("weight", "edge", "double")):
-        yield f'<key id="{key}" for="{owner}" attr.name="{key}" attr.type="{form}"/>\n'
+    yield f'<key id="prediction" for="node" attr.name="prediction" attr.type="{kind}"/>\n'
+    yield '<key id="weight" for="edge" attr.name="weight" attr.type="double"/>\n'
     yield '<graph edgedefault="directed">\n'
-    names = [_xml(name) for name in predictions.ids]
-    for name, label in zip(names, predictions.labels, strict=True):
-        yield f'<node id={name}><data key="prediction">{_xml(label)[1:-1]}</data></node>\n'
-    for source, target, weight in _edges(matrix, names):
-        yield f'<edge source={source} target={target}><data key="weight">{weight}</data></edge>\n'
+    for name, label in zip(ids, predictions.labels, strict=True):
+        yield f'<node id="{name}"><data key="prediction">{_xml(label)}</data></node>\n'
+    for i, j, w in zip(edges.row, edges.col, edges.data, strict=True):
+        yield f'<edge source="{ids[i]}" target="{ids[j]}"><data key="weight">{w!s}</data></edge>\n'
     yield "</graph>\n</graphml>\n"
 
 
 def _write(result: TableResult, folder: Path, pictures: bool) -> None:
-    from scipy.sparse import save_npz
-
     result.save(folder / MODEL_FILE)
     predictions, matrix = result.predictions(), plots.learned_matrix(result)
-    with open(folder / "predictions.csv", "wb") as file:
-        predictions.write(file)
-    with open(folder / "graph.csv", "wb") as file:
-        names = [as_literal(name) for name in result.ids]
-        write_csv(file, ("source", "target", "weight"), _edges(matrix, names))
+    predictions.write(folder / "predictions.csv")
+    edges, ids = matrix.tocoo(), np.array(list(map(as_literal, result.ids)), object)
+    listed = pd.DataFrame(
+        {"source": ids[edges.row], "target": ids[edges.col], "weight": edges.data}
+    )
+    listed.to_csv(folder / "graph.csv", index=False, lineterminator="\r\n")
     with open(folder / "graph.graphml", "w", encoding="utf-8", newline="") as text:
-        text.writelines(_graphml(matrix, predictions))
+        text.writelines(_graphml(edges, predictions))
     save_npz(folder / "graph.npz", matrix)
     try:
         for name, draw in PICTURES.items() if pictures else ():
@@ -87,23 +62,27 @@ def _write(result: TableResult, folder: Path, pictures: bool) -> None:
 
 
 def write_outputs(
-    result: TableResult,
-    folder: str | os.PathLike[str],
-    overwrite: bool = False,
-    pictures: bool = True,
+    result: TableResult, folder: str | os.PathLike, overwrite: bool = False, pictures: bool = True
 ) -> list[str]:
-    """Writes the files of `gslk fit`, and returns their names. None appears, and no earlier one
-    is touched, until all are complete."""
-    folder = Path(folder)
-    check_folder(folder, overwrite)
-    folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=folder, prefix=".draft-") as draft:
-        _write(result, Path(draft), pictures)
-        check_folder(folder, overwrite)  # another run may have finished meanwhile
-        written = [name for name in OUTPUTS if Path(draft, name).exists()]
-        for name in OUTPUTS:
-            if name in written:
-                Path(draft, name).replace(folder / name)
+    """Writes the files of `gslk fit` in `folder`, `pictures` too, and returns their names.
+
+    An earlier result is replaced only with `overwrite`, once all new files are complete.
+
+    Example:
+        >>> import tempfile, gsl_models as gm
+        >>> result = gm.fit_table({"size": [1, 2, 8, 9], "kind": ["a", "", "b", ""]}, "kind")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     gm.tables.write_outputs(result, folder, pictures=False)
+        ['predictions.csv', 'graph.csv', 'graph.graphml', 'graph.npz', 'model.pt']
+    """
+    paths = [Path(folder, name) for name in OUTPUTS]
+    check_outputs(paths, overwrite, result.inputs)
+    with draft_folder(Path(folder)) as draft:
+        _write(result, draft, pictures)
+        check_outputs(paths, overwrite)  # another run may have finished meanwhile
+        for path in paths:
+            if (draft / path.name).exists():
+                (draft / path.name).replace(path)
             else:
-                (folder / name).unlink(missing_ok=True)  # it would show the earlier model
-    return written
+                path.unlink(missing_ok=True)  # it would show the earlier model
+    return [path.name for path in paths if path.exists()]

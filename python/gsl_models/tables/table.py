@@ -1,36 +1,21 @@
 """A table as named columns, and the words in which messages point at its cells."""
 
 import logging
+import re
 import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from difflib import get_close_matches
+from functools import partial
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-Column = Sequence[str] | np.ndarray
-"""Cells as typed, less the spaces around them, or an array of numbers."""
-
-_log = logging.getLogger("gsl_models.tables")
-
-
-def note(text: str) -> None:
-    """Tells the user of a decision made on their behalf."""
-    _log.warning("note: %s", text)
-
-
-def listed(items: Sequence[str], most: int = 5) -> str:
-    more = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return ", ".join(items[:most]) + more
-
-
-def quoted(text: str) -> str:
-    return repr(text if len(text) <= 60 else text[:57] + "...")
-
-
-def same_text(text: str) -> str:
-    """Equal for texts that look the same, however their accents are encoded."""
-    return unicodedata.normalize("NFC", text)
+note = partial(logging.getLogger("gsl_models.tables").warning, "note: %s")
+"""Tells the user of a decision made on their behalf."""
+same_text = partial(unicodedata.normalize, "NFC")
+"""Equal for texts that look the same, however their accents are encoded."""
 
 
 def similar_text(text: str) -> str:
@@ -38,65 +23,79 @@ def similar_text(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
-def as_text(column: Column) -> Sequence[str]:
-    """Numbers as they would be typed; NaN is blank."""
-    if not isinstance(column, np.ndarray):
-        return column
-    return ["" if value != value else str(value).removesuffix(".0") for value in column]
+def quoted(*texts: str, most: int = 5) -> str:
+    shown = ", ".join(repr(text if len(text) <= 60 else text[:57] + "...") for text in texts[:most])
+    return shown + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+
+
+def as_literal(text: str) -> str:
+    """`text`, behind an apostrophe if a spreadsheet would run it as a formula."""
+    return re.sub(r"^(?=[=+@-])(?![+-](\d+[.,]?\d*([eE][+-]?\d+)?|[.,]\d+)?\Z)", "'", text)
 
 
 @dataclass
 class Table:
     source: str
-    """The file's name, for messages."""
-    columns: dict[str, Column]
-    rows: Sequence[int]
-    """The number by which the user finds each row: its line in a file, or its index in an array."""
-    decimal: str | None = None
-    """The decimal mark, if the user named it."""
-    edges: tuple[np.ndarray, np.ndarray | None] | None = None
-    """The `edge_index` and `edge_weight` that came with arrays."""
+    columns: dict[str, Any]  # NumPy arrays of numbers, or Arrow arrays of the trimmed cells
+    rows: Sequence[int] | np.ndarray  # each row's number in a spreadsheet, or its index in arrays
+    separator: str | None = None  # None for arrays
+    decimal: str | None = None  # this and the next two are the user's options
+    dates: str | None = None
+    encoding: str | None = None
+    edges: dict[str, np.ndarray] = field(default_factory=dict)  # edge_index and edge_weight
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def at(self, position: int, name: str) -> str:
-        return f"row {self.rows[position]}, column {quoted(name)}"
+    def distinct(self, name: str) -> tuple[list[str], np.ndarray]:
+        """A column's different cells in order of appearance, and each row's place among them."""
+        coded = pa.array(self.columns[name]).dictionary_encode()
+        cells = list(coded.dictionary.to_numpy(zero_copy_only=False))
+        if isinstance(self.columns[name], np.ndarray):
+            cells = ["" if value != value else str(value).removesuffix(".0") for value in cells]
+        return cells, coded.indices.to_numpy()
 
-    def error(self, position: int, name: str, problem: str) -> ValueError:
-        return ValueError(f"{self.source}, {self.at(position, name)}: {problem}")
+    def texts(self, name: str) -> list[str]:
+        cells, places = self.distinct(name)
+        return [cells[place] for place in places.tolist()]
+
+    def refuse(self, name: str, wrong: Any, problem: str) -> None:
+        """Raises at the first row that is `wrong`, if any. Its cell replaces {} in `problem`."""
+        for row in np.flatnonzero(wrong)[:1]:
+            problem = problem.replace("{}", quoted(self.texts(name)[row]), 1)
+            raise ValueError(f"{self.source}, row {self.rows[row]}, column {name!r}: {problem}")
 
     def find(self, name: str) -> str | None:
         """The column of that name or, failing that, the only one of a similar name."""
         if name in self.columns:
             return name
-        wanted = similar_text(name)
-        found = [other for other in self.columns if similar_text(other) == wanted]
+        found = [other for other in self.columns if similar_text(other) == similar_text(name)]
         if len(found) > 1:
-            names = listed([quoted(other) for other in found])
-            raise ValueError(f"{self.source}: {quoted(name)} could be any of the columns {names}")
+            raise ValueError(f"{self.source}: {quoted(name)} could be any of {quoted(*found)}")
         return found[0] if found else None
 
     def require(self, name: str) -> str:
-        found = self.find(name)
-        if found is None:
+        if (found := self.find(name)) is None:
             close = get_close_matches(name, list(self.columns), 1)
-            hint = f" Did you mean {quoted(close[0])}?" if close else ""
-            names = listed([quoted(other) for other in self.columns], 12)
+            hint = f" Did you mean {quoted(*close)}?" if close else ""
+            names = quoted(*self.columns, most=12)
             raise ValueError(f"{self.source} has no column {quoted(name)}.{hint} It has {names}")
         return found
 
+    def id_column(self, names: Sequence[str], taken: Collection[str]) -> str | None:
+        """The first of `names` that is there, is not `taken`, and can name every row."""
+        found = (name for name in map(self.find, names) if name is not None and name not in taken)
+        return next(
+            (name for name in found if len(set(self.texts(name)) - {""}) == len(self)), None
+        )
+
     def ids(self, name: str | None) -> list[str]:
-        """The distinct ids in the column `name`; without one, positions from 0."""
+        """The ids in the column `name`, which must all differ; without one, positions from 0."""
         if name is None:
-            return [str(position) for position in range(len(self))]
-        ids = list(as_text(self.columns[name]))
-        first: dict[str, int] = {}
-        for position, text in enumerate(ids):
-            if not text:
-                raise self.error(position, name, "the id is blank")
-            earlier = first.setdefault(same_text(text), position)
-            if earlier != position:
-                problem = f"duplicate id {quoted(text)}, first seen in row {self.rows[earlier]}"
-                raise self.error(position, name, problem)
+            return list(map(str, range(len(self))))
+        ids, first = self.texts(name), dict[str, int]()
+        self.refuse(name, [not text for text in ids], "the id is blank")
+        seen = np.array(list(map(first.setdefault, map(same_text, ids), self.rows)))
+        again = seen != self.rows
+        self.refuse(name, again, f"duplicate id {{}}, first seen in row {seen[again.argmax()]}")
         return ids

@@ -12,7 +12,8 @@ class ProgressBar(Callback):
 
     def on_start(self, trainer: Trainer) -> None:
         done, total = len(trainer.history), trainer.settings.epochs
-        self.bar = tqdm(None, self.label, total, False, initial=done, unit="epoch", mininterval=0.5)
+        # disable=None keeps the bar out of a redirected log.
+        self.bar = tqdm(None, self.label, total, False, initial=done, unit="epoch", disable=None)
 
     def on_epoch(self, trainer: Trainer) -> None:
         if self.bar is not None:
