@@ -9,6 +9,14 @@ from ..primitives import checks
 from ..primitives.indices import check_batch, checked_index
 
 
+def sample_sizes(sizes: Tensor, sample: int | float) -> Tensor:
+    """How many nodes to take from graphs of these `sizes`: a count, or a fraction rounded up."""
+    if isinstance(sample, Integral):
+        return sizes.clamp_max(min(int(sample), torch.iinfo(sizes.dtype).max))
+    # 0.07 · 100 is just above 7 in floating point, and must not round up to 8.
+    return (sizes.cpu().double() * (sample * (1 - 1e-12))).ceil().to(sizes)
+
+
 def lowest_degree_nodes(
     edge_index: Tensor, num_nodes: int, sample: int | float, batch: Tensor | None = None
 ) -> Tensor:
@@ -43,10 +51,7 @@ def lowest_degree_nodes(
     check_batch("batch", batch)
 
     _, graph, sizes = batch.unique_consecutive(return_inverse=True, return_counts=True)
-    if isinstance(sample, Integral):
-        counts = sizes.clamp_max(min(int(sample), num_nodes))
-    else:  # 0.07 · 100 is just above 7 in floating point, and must not round up to 8
-        counts = (sizes.cpu().double() * (sample * (1 - 1e-12))).ceil().to(sizes)
+    counts = sample_sizes(sizes, sample)
     order = (graph * (len(target) + 1) + degree).argsort(stable=True)
     chosen = (
         torch.arange(num_nodes, device=order.device) < (sizes.cumsum(0) - sizes + counts)[graph]

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch_geometric.nn import TopKPooling, global_max_pool, global_mean_pool
 
+import gsl_kernels as gk
 from gsl_models import GraphLearner, GSLConv, GSLPool, Regularizer
 from gsl_models.nn import State, readout
 from gsl_models.nn.learner import SCORES, SPARSIFIERS
@@ -99,7 +100,8 @@ def test_conv(width, options):
 
 @pytest.mark.parametrize("options", [{}, {"sample": 0.4}, {"learn": False}], ids=str)
 def test_pool(options):
-    module, batch = dense.shaken(GSLPool(5, 0.6, regularizer=HEAVY, **options)), random_batch()
+    options = options if "learn" in options else {"regularizer": HEAVY, **options}
+    module, batch = dense.shaken(GSLPool(5, 0.6, **options)), random_batch()
     xs, fused, _, penalties = zip(*(dense.pool(module, *p) for p in pieces(batch)), strict=True)
     x, edges, weights, *_, penalty = module(*inputs_of(batch), return_regularizer=True)
     dense.assert_same(
@@ -107,6 +109,13 @@ def test_pool(options):
         (torch.cat(xs), torch.block_diag(*fused), sum(penalties) / 4),
         [batch.x, batch.edge_weight, *module.parameters()],
     )
+
+
+def test_a_fast_layer_after_any_pooling_sees_the_degrees_of_the_kept_nodes():
+    batch, pool = random_batch(), GSLPool(5, 0.6, learn=False).double()
+    _, edges, _, ids, _, _ = pool(*inputs_of(batch))
+    layout = pool.step(State.of(*inputs_of(batch))).layout
+    assert torch.equal(layout.lowest_degree(0.4), gk.lowest_degree_nodes(edges, len(ids), 0.4, ids))
 
 
 @pytest.mark.parametrize("ratio", [0.5, 0.1, 2])

@@ -9,6 +9,7 @@ from .idgl_settings import IDGLSettings
 from .registry import MODELS, ModelSpec, find_model, register
 from .sagpool import SAGPool
 from .settings import Shape
+from .stack import StackSettings
 from .topk import TopKModel
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "Output",
     "SAGPool",
     "Shape",
+    "StackSettings",
     "TopKModel",
     "find_model",
     "register",

@@ -34,6 +34,7 @@ Criterion = Callable[[Tensor], Tensor]
 class Model(nn.Module):
     """Base class of the models. A subclass implements `run`."""
 
+    _probe: Tensor
     warmup_epochs = 0
     """Training never stops within these first epochs, and forgets their best score after them."""
 
@@ -41,16 +42,17 @@ class Model(nn.Module):
         super().__init__()
         self.shape, self.settings = shape, settings
         self.scaler, self.target_scaler = Scaler(), Scaler()
+        self.register_buffer("_probe", torch.zeros(()), persistent=False)  # follows `to`
 
     @property
     def device(self) -> torch.device:
         """Where the parameters are."""
-        return next(self.parameters()).device
+        return self._probe.device
 
     @property
     def dtype(self) -> torch.dtype:
         """The type of the parameters."""
-        return next(self.parameters()).dtype
+        return self._probe.dtype
 
     @property
     def regularizing(self) -> bool:

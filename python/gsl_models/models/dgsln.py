@@ -1,56 +1,80 @@
 """DGSLN_n, DGSLN_g and DGSLN_h. Each ablation of the paper is a setting."""
 
-from dataclasses import dataclass
-from operator import is_not
+from dataclasses import asdict, dataclass, fields
+from inspect import signature
 from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch_geometric.data import Data
 
 import gsl_kernels as gk
 
 from ..data import GraphSet
-from ..data.features import dropout
 from ..nn import Context, GraphLearner, GSLConv, GSLPool, Regularizer, State
+from ..nn.initial import knn_graph
 from .base import Output
 from .registry import ModelSpec, register
 from .settings import Shape, Unused, added, bounded, needs
 from .stack import PoolSettings, Stack, StackSettings, head, layer_widths
 
+ScoreName = Literal["additive", "gatv2", "mlp", "weighted-cosine", "cosine", "l2", "dot"]
+
 
 @dataclass(frozen=True)
 class DGSLNSettings(StackSettings, PoolSettings):
-    """See `GraphLearner`, `GSLConv`, `GSLPool` and `Regularizer` for the fields they share."""
+    """The settings of the `dgsln` models, beside those of `StackSettings` and `PoolSettings`.
+
+    Example:
+        >>> from gsl_models.models import DGSLNSettings
+        >>> DGSLNSettings(k=8, score="cosine").fusion
+        'scalar'
+    """
 
     pooling: Literal["none", "global", "hierarchical"] = "none"
+    """For graph tasks: pool never (DGSLN_n), once at the end (_g), or after each layer (_h)."""
     conv: Literal["gcn", "gat", "sage", "gin"] = "gcn"
+    """The convolution that runs on the fused graph."""
     k: int = bounded(4, 1)
-    score: Literal["additive", "gatv2", "mlp", "weighted-cosine", "cosine", "l2", "dot"] = (
-        "additive"
-    )
+    """The learned neighbours of each node, itself among the candidates."""
+    score: ScoreName = "additive"
+    """How a pair of nodes is scored. Under the paper's "additive", all pick the same neighbours."""
     projection: int = bounded(16)
+    """The width of a learned linear map that is applied before scoring; 0 for none."""
     share_weight: bool = True
     """With conv="gcn", score the convolution's own `x @ W` in place of a projection."""
     scale: float = bounded(1.0)
+    """A factor on the scores. A larger one puts more weight on the best neighbours."""
     sample: int | float | None = bounded(None)
+    """Give learned edges only to this count or fraction of the nodes: those of lowest degree."""
     sparsifier: Literal["topk", "dense", "sparsemax", "knn"] = "topk"
+    """How a row of scores becomes edge weights; see `GraphLearner`."""
     ties: Literal["first", "all"] = "first"
+    """Keep exactly `k` neighbours, or also all that tie with the `k`-th."""
     fusion: Literal["scalar", "feature", "node", "average", "learned"] = "scalar"
+    """How the learned graph is mixed with the one before it; see `GraphLearner`."""
     gate: float = bounded(0.2)
+    """The starting weight of the learned graph in that mix. The other's starts at 1."""
     fixed_graph: bool = False
     """Learn one graph from the input features, and none in later layers."""
     initial_k: int = bounded(10)
     """Data with no edges starts from each node's nearest this many; 0 starts from no graph."""
     smoothness: float = bounded(5e-4)
+    """The weight of the loss on learned edges between nodes whose features differ (λ₀)."""
     barrier: float = bounded(0.1)
+    """The weight of the loss on nodes of low degree, which keeps the graph connected (λ₁)."""
     frobenius: float = bounded(0.01)
+    """The weight of the loss on squared edge weights, which spreads each row's weight (λ₂)."""
     divergence: Literal["squared", "kl"] = "squared"
+    """The difference between two nodes in the smoothness loss."""
     reduction: Literal["mean", "sum"] = "mean"
+    """How those three losses are reduced over a graph's nodes."""
     symmetric: bool = added(False)
+    """Fuse (S + Sᵀ)/2, so that a node also hears from those that chose it."""
     context: int = added(0, 0)
     """The first learner scores a `Context` of this width, in place of its layer's input."""
     hops: int = added(2, 0)
+    """The steps over the given graph that the context takes."""
 
     def unused(self, shape: Shape) -> Unused:
         relearns = not self.fixed_graph and self.layers > 1
@@ -81,19 +105,30 @@ class DGSLNSettings(StackSettings, PoolSettings):
 
 
 def _learner_options(shape: Shape, settings: DGSLNSettings) -> dict[str, Any]:
-    names = (
-        *("k", "score", "projection", "scale", "sample"),
-        *("sparsifier", "ties", "symmetric", "fusion", "gate"),
-    )
-    terms = ("smoothness", "barrier", "frobenius", "divergence", "reduction")
-    regularizer = Regularizer(**{name: getattr(settings, name) for name in terms})
-    options = {name: getattr(settings, name) for name in names}
+    """The arguments of `GraphLearner`, most of which are settings of the same names."""
+    values = asdict(settings)
+    terms = {term.name: values[term.name] for term in fields(Regularizer)}
+    options = {name: values[name] for name in signature(GraphLearner).parameters if name in values}
     options["ties"] = settings.ties if settings.sparsifier == "topk" else "first"
-    return {**options, "num_nodes": shape.num_nodes, "regularizer": regularizer}
+    return {**options, "num_nodes": shape.num_nodes, "regularizer": Regularizer(**terms)}
 
 
 class DGSLN(Stack):
-    """Stacked `GSLConv` layers; for graph tasks, with `GSLPool` as `settings.pooling` says."""
+    """Stacked `GSLConv` layers; for graph tasks, with `GSLPool` as `settings.pooling` says.
+
+    Args:
+        shape: The sizes of the data.
+        settings: The variant, and its hyperparameters.
+
+    Example:
+        >>> import torch, gsl_models as gm
+        >>> from torch_geometric.data import Data
+        >>> from gsl_models.models import DGSLNSettings, Shape
+        >>> model = gm.DGSLN(Shape(features=8, outputs=3), DGSLNSettings(k=2))
+        >>> output = model(Data(torch.randn(10, 8), torch.randint(10, (2, 30))))
+        >>> output.logits.shape, output.graph.shape
+        (torch.Size([10, 3]), (10, 10))
+    """
 
     settings: DGSLNSettings
 
@@ -101,25 +136,24 @@ class DGSLN(Stack):
         super().__init__(shape, settings)
         if shape.level == "node" and settings.pooling != "none":
             raise ValueError("pooling is for graph tasks: it needs a data set of graphs")
-        options, relearn = _learner_options(shape, settings), not settings.fixed_graph
-        shared = settings.share_weight and settings.conv == "gcn"
-        own = dict(options, share_weight=True, projection=0) if shared else options
+        options, fixed = _learner_options(shape, settings), {"learn": False}
         self.context = self.learner = None
         if settings.context:
             self.context = Context(shape.features, settings.context, settings.hops)
-            direct: dict[str, Any] = options | {"projection": 0}
-            self.learner = GraphLearner(self.context.width, **direct)
-        self.convs: Any = nn.ModuleList(
-            GSLConv(*widths, settings.conv, **own)
-            if (relearn if depth else not self.learner)
-            else GSLConv(*widths, settings.conv, learn=False)
+            self.learner = GraphLearner(self.context.width, **dict(options, projection=0))
+        shared = settings.share_weight and settings.conv == "gcn"
+        learning = dict(options, share_weight=True, projection=0) if shared else options
+        first, later = (fixed if x else learning for x in (settings.context, settings.fixed_graph))
+        self.convs = nn.ModuleList(
+            GSLConv(*widths, settings.conv, **(later if depth else first))
             for depth, widths in enumerate(layer_widths(shape, settings))
         )
         count = {"none": 0, "global": 1, "hierarchical": settings.layers}[settings.pooling]
         width = settings.hidden * (settings.layers if settings.pooling == "global" else 1)
         # No layer follows the last pooling, so a graph learned there would go unused.
+        learning_pools = 0 if settings.fixed_graph else count - 1
         self.pools: Any = nn.ModuleList(
-            GSLPool(width, settings.ratio, learn=relearn and depth < count - 1, **options)
+            GSLPool(width, settings.ratio, **(options if depth < learning_pools else fixed))
             for depth in range(count)
         )
         self.head = head(2 * width, shape, settings) if shape.level == "graph" else None
@@ -130,67 +164,40 @@ class DGSLN(Stack):
             self.context.fit(self.scaled(data.x), words=self.settings.scaling == "rows")
 
     def prepare(self, data: Data) -> State:
+        """Data with no edges gets the graph (K + Kᵀ)/2 of each node's `initial_k` nearest."""
         state, k = super().prepare(data), self.settings.initial_k
-        if self.shape.has_edges or not k or state.layout.edge_index.numel():
+        layout = state.layout
+        if self.shape.has_edges or not k or layout.edge_index.numel():
             return state
-        x, layout = state.x, state.layout
-        nearest = gk.topk(x, x, k, "cosine", batch=layout.batch, exclude_self=True)
-        edges = nearest.graph().to_edge_index()[0]
-        edges = torch.cat((edges, edges.flip(0)), 1)
-        weights = nearest.values.new_full(edges.shape[1:], 0.5)
-        return State.of(state.x, edges, weights, layout.batch, layout.num_graphs)
+        edges, ones = knn_graph(state.x, k, layout, exclude_self=True).to_edge_index()
+        both_ways = torch.cat((edges, edges.flip(0)), 1)
+        return State.of(state.x, both_ways, ones.repeat(2) / 2, layout.batch, layout.num_graphs)
 
     def run(self, state: State) -> Output:
-        regularize = self.regularizing
-        if self.learner is not None:
-            state = self._learn_from_context(state)
-        if self.head is not None:
-            return self._run_graphs(state, regularize, self.head)
-        for depth, conv in enumerate(self.convs):
-            hidden = nn.functional.leaky_relu_(state.x) if depth else state.x
-            state = state._replace(x=dropout(hidden, self.settings.dropout, self.training))
-            state = conv.step(state, regularize)
-            if depth < len(self.norms):
-                state = state._replace(x=self.hidden_output(depth, hidden, state.x))
-        penalty = self.disagreement(state.x, state.graph) if regularize else 0.0
-        return Output(state.x, state.regularizer + penalty, state.graph, hidden)
+        if self.context is not None and self.learner is not None:
+            # With no parameters before it, the regulariser would only add a constant.
+            regularize = self.regularizing and not self.learner.is_constant
+            learned = self.learner.step(state._replace(x=self.context(state)), regularize)
+            state = learned._replace(x=state.x)
+        return super().run(state)
 
-    def _learn_from_context(self, state: State) -> State:
-        """The context is constant, and so is its graph under a score with no parameters: a
-        prepared state keeps them."""
-        context, learner, layout = self.context, self.learner, state.layout
-        assert context is not None and learner is not None
-        sources = (context, state.x, state.graph)
-        kept = layout.cache.get("context")
-        if kept is None or any(map(is_not, kept[0], sources)):
-            view = context(state)
-            kept = sources, view, learner.learn(view, layout) if learner.is_constant else None
-            if not view.requires_grad:
-                layout.cache["context"] = kept
-        _, view, learned = kept
-        regularize = self.regularizing and learned is None  # else its terms are constants too
-        seen = learner.step(state._replace(x=view), regularize, learned=learned)
-        return seen._replace(x=state.x)
-
-    def _run_graphs(self, state: State, regularize: bool, classify: nn.Module) -> Output:
-        pooling, outputs, graph = self.settings.pooling, [], state.graph
-        for depth, conv in enumerate(self.convs):
-            before, state = state.x, conv.step(state, regularize)
-            state = state._replace(x=self.hidden_output(depth, before, state.x))
-            if depth == 0 or pooling != "hierarchical":
-                graph = state.graph
-            if pooling != "hierarchical":
+    def summarize(self, state: State) -> tuple[Tensor, Tensor | float, gk.Graph]:
+        if self.settings.pooling == "none":
+            return super().summarize(state)
+        outputs = []
+        if self.settings.pooling == "global":  # pool all the layers' outputs, side by side
+            for depth in range(len(self.convs)):
+                state = self.convolve(depth, state)
                 outputs.append(state.x.relu_())
-            elif depth < len(self.convs) - 1:
-                state = self.pools[depth].step(state, regularize, relu=True)
-                outputs.append(self.read(state.x, state.layout))
-        if pooling == "hierarchical":
-            summary = sum(outputs, self.read(*self.pools[-1].keep(state, relu=True)[:2]))
-        elif pooling == "global":
-            summary = self.read(*self.pools[0].keep(state._replace(x=torch.cat(outputs, 1)))[:2])
-        else:
-            summary = self.read(state.x, state.layout)
-        return Output(classify(summary), state.regularizer, graph, summary)
+            x, layout, *_ = self.pools[0].keep(state._replace(x=torch.cat(outputs, 1)))
+            return self.read_out(x, layout), state.regularizer, state.graph
+        state = first = self.convolve(0, state)  # pool after each layer, and sum the readouts
+        for depth in range(1, len(self.convs)):
+            state = self.pools[depth - 1].step(state, self.regularizing, relu=True)
+            outputs.append(self.read_out(state.x, state.layout))
+            state = self.convolve(depth, state)
+        x, layout, *_ = self.pools[-1].keep(state, relu=True)
+        return sum(outputs, self.read_out(x, layout)), state.regularizer, first.graph
 
 
 for _name, _pooling in (("dgsln", "none"), ("dgsln-g", "global"), ("dgsln-h", "hierarchical")):

@@ -1,6 +1,7 @@
 """The HGP-SL baseline (Zhang et al. 2019): pooling by information score, then a learned graph."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -10,7 +11,7 @@ from torch_geometric.utils import softmax
 import gsl_kernels as gk
 
 from ..nn import GCNLayer, Layout, State, readout
-from ..nn.conv import gcn_norm
+from ..nn.initial import degree_normalized
 from ..nn.pool import best_nodes
 from ..nn.whole_rows import rescored_sparsemax, whole_rows
 from .base import Model, Output
@@ -21,8 +22,12 @@ from .stack import PoolSettings, head, layer_widths
 
 @dataclass(frozen=True)
 class HGPSLSettings(PoolSettings):
+    """The settings of `hgp-sl`."""
+
     sparsifier: Literal["sparsemax", "topk", "dense"] = "sparsemax"
+    """How a row of scores becomes weights: its sparsemax, or the softmax of the top `k` or all."""
     k: int = bounded(4, 1)
+    """The neighbours of each node, under "topk"."""
 
     def unused(self, shape: Shape) -> Unused:
         return (
@@ -30,13 +35,6 @@ class HGPSLSettings(PoolSettings):
             | needs(self.layers > 1, "layers=2 or more", "ratio", "sparsifier")
             | needs(self.layers > 1 and self.sparsifier == "topk", "sparsifier=topk", "k")
         )
-
-
-def information(x: Tensor, graph: gk.Graph) -> Tensor:
-    """The L1 norm of each row of `(I - D^-½ A D^-½) X`."""
-    degree = graph.degree()
-    factor = torch.where(degree > 0, degree.rsqrt(), 0)
-    return (x - graph.scale(factor, factor) @ x).abs().sum(1)
 
 
 class HGPSLPool(nn.Module):
@@ -47,8 +45,8 @@ class HGPSLPool(nn.Module):
         self.settings, self.score = settings, gk.scores.Additive(channels)
 
     def forward(self, state: State) -> State:
-        with torch.no_grad():
-            score = information(state.x, state.graph)
+        with torch.no_grad():  # a node's information: what its neighbours do not predict of it
+            score = (state.x - degree_normalized(state.graph) @ state.x).abs().sum(1)
         nodes, layout = best_nodes(score, self.settings.ratio, state.layout)
         x = state.x.index_select(0, nodes)
         return State(x, self.learn(x, state.graph.subgraph(nodes), layout), layout)
@@ -57,12 +55,11 @@ class HGPSLPool(nn.Module):
         score, n, k = self.score, layout.num_nodes, self.settings.k
         u, v = (gk.scores.row_dot(x, w) for w in (score.query_weight, score.key_weight))
 
-        @torch.no_grad()
-        def select(k: int, rows: Tensor | None) -> gk.TopK:
-            return gk.topk(x, x, k, score, batch=layout.batch, rows=rows)
+        best = torch.no_grad()(partial(gk.topk, x, x, score=score, batch=layout.batch))
 
         def rescore(top: gk.TopK) -> tuple[Tensor, Tensor]:
-            """A is never negative, so only a given edge can overtake a selected one."""
+            """Adds A_ij to the scores of the top k and of the given edges. As A is never
+            negative, no other pair can overtake them."""
             rows = torch.arange(n, device=x.device) if top.rows is None else top.rows
             edges, bonus = (top.graph().scale(0.0) + given).to_edge_index()
             wanted = torch.zeros_like(u, dtype=torch.bool).index_fill_(0, rows, True)[edges[1]]
@@ -70,17 +67,19 @@ class HGPSLPool(nn.Module):
             return edges, nn.functional.leaky_relu(u[edges[1]] + v[edges[0]], score.slope) + bonus
 
         if self.settings.sparsifier == "sparsemax":
-            return rescored_sparsemax(select, layout, rescore)
+            return rescored_sparsemax(best, layout, rescore)
         if self.settings.sparsifier == "topk":
-            best = gk.Graph.from_edge_index(*rescore(select(k, None)), n).topk(k)
-            edges, scores = best.to_edge_index()
+            kept = gk.Graph.from_edge_index(*rescore(best(k)), n).topk(k)
+            edges, scores = kept.to_edge_index()
         else:
-            parts = [rescore(top) for top in whole_rows(select, layout, None)]
+            parts = [rescore(top) for top in whole_rows(best, layout, None)]
             edges, scores = (torch.cat(items, -1) for items in zip(*parts, strict=True))
         return gk.Graph.from_edge_index(edges, softmax(scores, edges[1], num_nodes=n), n)
 
 
 class HGPSL(Model):
+    """GCN layers with an `HGPSLPool` between each two, and the sum of their readouts."""
+
     def __init__(self, shape: Shape, settings: HGPSLSettings) -> None:
         super().__init__(shape, settings)
         self.convs = nn.ModuleList(GCNLayer(*widths) for widths in layer_widths(shape, settings))
@@ -92,7 +91,7 @@ class HGPSL(Model):
     def run(self, state: State) -> Output:
         graph, outputs = state.graph, []
         for depth, conv in enumerate(self.convs):
-            state = state._replace(x=conv(state.x, gcn_norm(state.graph, state.layout)).relu_())
+            state = state._replace(x=conv(state).relu_())
             if depth < len(self.pools):
                 state = self.pools[depth](state)
             outputs.append(readout(state.x, state.layout))

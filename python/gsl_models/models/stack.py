@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,35 +11,43 @@ from torch_geometric.data import Data
 import gsl_kernels as gk
 
 from ..data import GraphSet
-from ..nn import Layout, readout
+from ..data.features import dropout
+from ..nn import Layout, State, readout
 from ..nn.norm import BatchNorm
-from .base import Model
+from .base import Model, Output
 from .settings import Settings, Shape, Unused, added, bounded, needs
 
 
 @dataclass(frozen=True)
 class LayerSettings(Settings):
+    """The settings of a model of any depth."""
+
     layers: int = bounded(2, 1)
+    """The number of graph convolutions."""
 
 
 @dataclass(frozen=True)
 class PoolSettings(LayerSettings):
+    """The settings of a model that pools."""
+
     ratio: float = bounded(0.5, 1e-9, 1)
     """The fraction of each graph's nodes that a pooling layer keeps."""
 
 
 @dataclass(frozen=True)
 class StackSettings(LayerSettings):
+    """The settings of `gcn`, which DGSLN shares."""
+
     norm: Literal["none", "layer", "batch"] = added("none")
-    """Normalise what each hidden layer gives."""
+    """The normalisation after each hidden convolution."""
     residual: bool = added(False)
     """Add each hidden layer's input to its output, after the first."""
     readout: Literal["mean", "sum"] = added("mean")
-    """What stands beside the maximum. A sum also tells the classifier a graph's size."""
+    """How a graph's nodes are summarised, beside their maximum. A sum also tells its size."""
     agreement: float = added(0.0, 0)
     """For classes of nodes: the weight of the disagreement between neighbours' predictions."""
     sharpness: float = added(4.0, 0)
-    """The factor on the logits behind those predictions."""
+    """A factor on the logits in the agreement loss; a larger one sharpens the predictions."""
 
     def unused(self, shape: Shape) -> Unused:
         hidden_layers = self.layers - (shape.level == "node")
@@ -70,10 +78,14 @@ def head(in_channels: int, shape: Shape, settings: Settings) -> nn.Module:
 
 
 class Stack(Model):
-    """What `StackSettings` ask of a stack of convolutions."""
+    """A stack of graph convolutions. A subclass sets `convs`, and `head` for a graph task."""
 
     settings: StackSettings
+    convs: Any
+    """Layers with a `step` method, of the widths that `layer_widths` gives."""
+    head: Any
     mean_size: Tensor
+    """The mean number of nodes in a graph, which divides a sum readout."""
 
     def __init__(self, shape: Shape, settings: StackSettings) -> None:
         super().__init__(shape, settings)
@@ -86,22 +98,43 @@ class Stack(Model):
         if isinstance(data, GraphSet):
             self.mean_size.fill_(max(len(data.x) / len(data), 1))
 
-    def hidden_output(self, depth: int, before: Tensor, after: Tensor) -> Tensor:
-        """What a hidden layer passes to its activation, from its convolution's input and output."""
-        after = self.norms[depth](after)
-        return after + before if self.settings.residual and depth else after
+    def run(self, state: State) -> Output:
+        if self.shape.level == "graph":
+            summary, regularizer, graph = self.summarize(state)
+            return Output(self.head(summary), regularizer, graph, summary)
+        for depth in range(len(self.convs)):
+            hidden = nn.functional.leaky_relu_(state.x) if depth else state.x
+            state = self.convolve(depth, state._replace(x=hidden), self.settings.dropout)
+        return Output(state.x, state.regularizer + self.disagreement(state), state.graph, hidden)
 
-    def read(self, x: Tensor, layout: Layout) -> Tensor:
+    def summarize(self, state: State) -> tuple[Tensor, Tensor | float, gk.Graph]:
+        """A vector for each graph, the regulariser, and the last graph over all the nodes."""
+        for depth in range(len(self.convs)):
+            state = self.convolve(depth, state)
+            state.x.relu_()
+        return self.read_out(state.x, state.layout), state.regularizer, state.graph
+
+    def convolve(self, depth: int, state: State, p: float = 0.0) -> State:
+        """Layer `depth` up to its activation, with dropout of rate `p` on its input."""
+        dropped = state._replace(x=dropout(state.x, p, self.training))
+        after = self.convs[depth].step(dropped, self.regularizing)
+        if depth == len(self.norms):  # a node task's logits
+            return after
+        x = self.norms[depth](after.x)
+        return after._replace(x=x + state.x if self.settings.residual and depth else x)
+
+    def read_out(self, x: Tensor, layout: Layout) -> Tensor:
+        """`[graphs, 2 * width]`: each graph's mean or sum, beside its maximum (Eq. 19)."""
         summary = readout(x, layout)
         if self.settings.readout == "mean":
             return summary
         mean, largest = summary.chunk(2, 1)
         return torch.cat((mean * (layout.sizes / self.mean_size)[:, None], largest), 1)
 
-    def disagreement(self, logits: Tensor, graph: gk.Graph) -> Tensor | float:
-        """The mean over nodes of the squared distance from each one's sharpened prediction to
-        its neighbours', in a mean weighted by `graph`. It needs no labels."""
-        if not self.settings.agreement or self.shape.regression:
+    def disagreement(self, state: State) -> Tensor | float:
+        """The agreement loss: the squared distance from a node's sharpened prediction to its
+        neighbours', weighted by the graph and averaged over nodes. It needs no labels."""
+        if not (self.settings.agreement and self.regularizing) or self.shape.regression:
             return 0.0
-        gaps = 2 * graph.smoothness((self.settings.sharpness * logits).softmax(1))
-        return self.settings.agreement * (gaps / graph.degree().clamp_min(1e-6)).mean()
+        gaps = 2 * state.graph.smoothness((self.settings.sharpness * state.x).softmax(1))
+        return self.settings.agreement * (gaps / state.graph.degree().clamp_min(1e-6)).mean()

@@ -9,30 +9,34 @@ from torch import Tensor, nn
 
 import gsl_kernels as gk
 
-from ..data.features import matmul, to_dense
-from .choices import unknown
+from ..data.features import is_sparse, matmul, to_dense
+from .choices import one_of
 from .learner import GraphLearner
 from .messages import weighted_messages
-from .state import Layout, State
+from .state import Layout, State, identity_graph
 
 
 def gcn_norm(graph: gk.Graph, layout: Layout) -> gk.Graph:
     """`D^-½ (A + I) D^-½`, where D holds the row sums of `A + I`."""
-    graph = graph + layout.identity
-    factor = graph.degree().rsqrt()
-    return graph.scale(factor, factor)
 
+    def normalize() -> gk.Graph:
+        loops = layout.cached("loops", lambda: identity_graph(layout.num_nodes, layout.device))
+        looped = graph + loops
+        factor = looped.degree().rsqrt()
+        return looped.scale(factor, factor)
 
-def with_norm(state: State) -> tuple[State, gk.Graph]:
-    """The `gcn_norm` of a state's graph, and a state that remembers it."""
-    if state.normalized is not None and state.normalized[0] is state.graph:
-        return state, state.normalized[1]
-    normalized = gcn_norm(state.graph, state.layout)
-    return state._replace(normalized=(state.graph, normalized)), normalized
+    return layout.cached("gcn_norm", normalize, graph)
 
 
 class GCNLayer(nn.Module):
-    """GCN's layer on a `Graph`, for dense or sparse features."""
+    """GCN's layer on a `State`: `D^-½ (A + I) D^-½ X W + b`, for dense or sparse features.
+
+    Example:
+        >>> import torch
+        >>> from gsl_models.nn import GCNLayer, State
+        >>> GCNLayer(8, 4)(State.of(torch.randn(5, 8))).shape
+        torch.Size([5, 4])
+    """
 
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
@@ -41,14 +45,20 @@ class GCNLayer(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draws the weights afresh."""
         nn.init.xavier_uniform_(self.weight)
         nn.init.zeros_(self.bias)
 
-    def forward(self, x: Tensor, normalized: gk.Graph) -> Tensor:
-        """`normalized` comes from `gcn_norm`."""
-        if x.layout == torch.strided and self.weight.shape[0] < self.weight.shape[1]:
-            return torch.addmm(self.bias, normalized @ x, self.weight)  # gather the narrower side
-        return (normalized @ matmul(x, self.weight)).add_(self.bias)
+    def forward(self, state: State, mapped: Tensor | None = None) -> Tensor:
+        """The new features, `[nodes, out_channels]`. `mapped` is `X W`, if it is already known."""
+        x, graph = state.x, gcn_norm(state.graph, state.layout)
+        if mapped is None and not is_sparse(x) and self.weight.shape[0] < self.weight.shape[1]:
+            return torch.addmm(self.bias, graph @ x, self.weight)  # aggregate the narrower side
+        return (graph @ (matmul(x, self.weight) if mapped is None else mapped)).add_(self.bias)
+
+    def step(self, state: State, regularize: bool = True) -> State:
+        """`forward`, with the signature of `GSLConv.step`."""
+        return state._replace(x=self(state))
 
     def extra_repr(self) -> str:
         return "{}, {}".format(*self.weight.shape)
@@ -67,13 +77,23 @@ CONVS: dict[str, Callable[[int, int], nn.Module]] = {
 
 
 class GSLConv(nn.Module):
-    """Learns a graph, fuses it with the given one, and convolves on the result.
+    """Learns a graph, fuses it with the given one, and convolves on the result (Eq. 15).
 
     Args:
+        in_channels: The width of the input.
+        out_channels: The width of the output.
         conv: "gcn", "gat", "sage", "gin", or a PyG convolution of these widths.
         learn: False leaves the graph as it is given.
-        share_weight: Score the GCN's own `x @ W`, which costs no second product.
-        options: The arguments of `GraphLearner`.
+        share_weight: Score the GCN's own `x @ W`, which saves a second product.
+        **options: The arguments of `GraphLearner`.
+
+    Example:
+        >>> import torch, gsl_models as gm
+        >>> x, edge_index = torch.randn(10, 8), torch.randint(10, (2, 30))
+        >>> conv = gm.GSLConv(8, 4, k=3, score="cosine")
+        >>> conv(x, edge_index).shape
+        torch.Size([10, 4])
+        >>> out, edge_index, edge_weight, loss = conv(x, edge_index, return_graph=True)
     """
 
     def __init__(
@@ -87,9 +107,9 @@ class GSLConv(nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
-        if isinstance(conv, str) and conv not in CONVS:
-            raise unknown("conv", conv, CONVS)
-        self.conv = CONVS[conv](in_channels, out_channels) if isinstance(conv, str) else conv
+        if isinstance(conv, str):
+            conv = CONVS[one_of("conv", conv, CONVS)](in_channels, out_channels)
+        self.conv: Any = conv
         if share_weight and not isinstance(self.conv, GCNLayer):
             raise ValueError("share_weight needs conv='gcn'")
         if not learn and (options or share_weight):
@@ -101,6 +121,7 @@ class GSLConv(nn.Module):
         self.learner = GraphLearner(width, **options) if learn else None
 
     def reset_parameters(self) -> None:
+        """Draws the weights afresh."""
         for module in self.children():
             module.reset_parameters()  # type: ignore[operator]
 
@@ -112,25 +133,31 @@ class GSLConv(nn.Module):
         batch: Tensor | None = None,
         return_graph: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The new features. With `return_graph`, also the fused graph's `edge_index` and
-        `edge_weight` for the next layer, and the term to add to the loss."""
+        """Runs the layer.
+
+        Args:
+            x: `[nodes, in_channels]`, dense or sparse.
+            edge_index: `[2, edges]`, the given graph, if there is one.
+            edge_weight: `[edges]`; ones by default.
+            batch: `[nodes]`, the sorted graph id of each node.
+            return_graph: Whether to return more than the features.
+
+        Returns:
+            The new features, `[nodes, out_channels]`. With `return_graph`, also the fused graph's
+            `edge_index` and `edge_weight` for the next layer, and the term to add to the loss.
+        """
         state = self.step(State.of(x, edge_index, edge_weight, batch), return_graph)
         if not return_graph:
             return state.x
         return state.x, *state.graph.to_edge_index(), state.penalty()
 
     def step(self, state: State, regularize: bool = True) -> State:
-        """`forward` on a `State`."""
-        conv, layout = self.conv, state.layout
-        if self.learner is not None:
-            if self.share_weight and isinstance(conv, GCNLayer):
-                mapped = matmul(state.x, conv.weight)
-                state, normalized = with_norm(self.learner.step(state, regularize, mapped))
-                return state._replace(x=normalized @ mapped + conv.bias)
-            state = self.learner.step(state, regularize)
-        if isinstance(conv, GCNLayer):
-            state, normalized = with_norm(state)
-            return state._replace(x=conv(state.x, normalized))
+        """`forward` on a `State`. With `regularize=False`, the loss term is not computed."""
+        mapped = matmul(state.x, self.conv.weight) if self.share_weight else None
+        if self.learner is not None:  # Aˡ = DGSLN(Xˡ, Aˡ⁻¹)
+            state = self.learner.step(state, regularize, mapped)
+        if isinstance(self.conv, GCNLayer):  # Xˡ⁺¹ = D^-½ (Aˡ + I) D^-½ Xˡ Wˡ
+            return state._replace(x=self.conv(state, mapped))
         edges, weights = state.graph.to_edge_index()
-        with weighted_messages(conv, edges, weights, layout.num_nodes):
-            return state._replace(x=conv(to_dense(state.x), edges))
+        with weighted_messages(self.conv, edges, weights, state.layout.num_nodes):
+            return state._replace(x=self.conv(to_dense(state.x), edges))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 import gsl_kernels as gk
 
 from ..data.features import matmul
-from .choices import unknown
+from .choices import one_of
 
 FUSIONS = ("scalar", "feature", "node", "average", "learned")
 
@@ -24,15 +24,15 @@ class Fusion(nn.Module):
         self, kind: str, channels: int, start: float = 0.2, num_nodes: int | None = None
     ) -> None:
         super().__init__()
-        if kind not in FUSIONS:
-            raise unknown("fusion", kind, FUSIONS)
         if kind == "node" and num_nodes is None:
             raise ValueError("fusion='node' fits one graph only, and needs its num_nodes")
         if not start > 0:
             raise ValueError(f"gate must be positive, got {start}")
-        self.kind, self.start = kind, start
+        self.kind, self.start = one_of("fusion", kind, FUSIONS), start
         if kind not in ("average", "learned"):
-            self.bias = nn.Parameter(torch.zeros(num_nodes or 0 if kind == "node" else 1, 2))
+            self.bias = nn.Parameter(
+                torch.zeros(num_nodes if num_nodes and kind == "node" else 1, 2)
+            )
         if kind == "feature":
             self.weight = nn.Parameter(torch.zeros(channels, 2))
 
@@ -46,8 +46,8 @@ class Fusion(nn.Module):
             raise ValueError(
                 f"fusion='node' has gates for {len(self.bias)} nodes, got {x.shape[0]}"
             )
-        z = matmul(x, self.weight) + self.bias if self.kind == "feature" else self.bias
-        learned, given = (nn.functional.softplus(z) / log(2)).unbind(1)
+        raw = matmul(x, self.weight) + self.bias if self.kind == "feature" else self.bias
+        learned, given = (nn.functional.softplus(raw) / log(2)).unbind(1)  # 1 where raw is 0
         return learned * self.start, given
 
     def forward(self, learned: gk.Graph, given: gk.Graph, x: Tensor) -> gk.Graph:

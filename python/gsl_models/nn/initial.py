@@ -1,4 +1,7 @@
-"""IDGL's initial graph for data that has no edges."""
+"""The graph that a model starts from when the data has no edges."""
+
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,27 +12,32 @@ from .state import Layout
 
 
 @torch.no_grad()
-def nearest_graph(x: Tensor, k: int, layout: Layout, symmetric: bool) -> gk.Graph:
-    """`Kᵀ / min(k, n)`, or `C^-½ Kᵀ C^-½` if `symmetric`.
+def knn_graph(x: Tensor, k: int, layout: Layout, **options: Any) -> gk.Graph:
+    """The binary graph K of each node's `k` nearest by cosine. `options` go to `gk.topk`."""
+    nearest = gk.topk(x, x, k, "cosine", batch=layout.batch, **options)
+    return replace(nearest, values=torch.ones_like(nearest.values)).graph()
 
-    K is the binary cosine kNN graph, with self counted, and C holds its column sums.
+
+def nearest_graph(x: Tensor, k: int, layout: Layout, symmetric: bool) -> gk.Graph:
+    """IDGL's `Kᵀ / min(k, n)`, or `C^-½ Kᵀ C^-½` if `symmetric`.
+
+    K is `knn_graph`, in which a node counts as its own neighbour, and C holds its column sums.
     """
     sizes = layout.sizes[layout.graph_ids]
-    whole, parts = sizes <= k, []
-    if bool(whole.any()):
+    small, parts = sizes <= k, []
+    if bool(small.any()):
         # K is all ones in a graph of k nodes or fewer, as most documents are, and either form
         # is 1/n everywhere: the inner product of these columns, with no search and no edge list.
-        ones, share = whole.to(x.dtype)[:, None], (whole.to(x.dtype) / sizes)[:, None]
-        parts.append(gk.threshold_graph(share, ones, 0.0, score="dot", batch=layout.batch))
-    if not parts or not bool(whole.all()):
-        rows = (~whole).nonzero().squeeze(1)
-        nearest = gk.topk(x, x, k, "cosine", batch=layout.batch, rows=rows).indices
-        edges = torch.stack((rows[:, None].expand_as(nearest).flatten(), nearest.flatten()))
-        weights = torch.full(edges.shape[1:], 1 / k, dtype=x.dtype, device=x.device)
-        graph = gk.Graph.from_edge_index(edges, weights, layout.num_nodes)
-        if symmetric:
-            counts = graph.degree()  # of K's columns, over k like the weights
-            factor = torch.where(counts > 0, counts.rsqrt(), 0)
-            graph = graph.scale(factor, factor)
-        parts.append(graph)
+        ones = small.to(x.dtype)[:, None]
+        parts.append(gk.threshold_graph(ones / sizes[:, None], ones, 0, "dot", batch=layout.batch))
+    if not parts or not bool(small.all()):
+        graph = knn_graph(x, k, layout, rows=(~small).nonzero().squeeze(1)).T.scale(1 / k)
+        parts.append(degree_normalized(graph) if symmetric else graph)
     return sum(parts[1:], parts[0])
+
+
+def degree_normalized(graph: gk.Graph) -> gk.Graph:
+    """`D^-½ A D^-½`, where D holds the row sums. A node with no edges keeps none."""
+    degree = graph.degree()
+    factor = torch.where(degree > 0, degree.rsqrt(), 0)
+    return graph.scale(factor, factor)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import gsl_kernels as gk
+from gsl_kernels.ops.sampling import sample_sizes
 
 from ..data.features import to_dense
 from .learner import GraphLearner
@@ -23,32 +24,16 @@ def _sort_key(score: Tensor) -> Tensor:
 
 def best_nodes(score: Tensor, ratio: int | float, layout: Layout) -> tuple[Tensor, Layout]:
     """Each graph's best nodes, best first and ties to the lower index, and their layout."""
-    sizes, ids = layout.sizes, layout.graph_ids
-    if isinstance(ratio, Integral):
-        counts = sizes.clamp_max(int(ratio))
-    else:  # 0.07 · 100 is just above 7 in floating point, and must not round up to 8
-        counts = (sizes.cpu().double() * (ratio * (1 - 1e-12))).ceil().to(sizes)
+    counts, ids = sample_sizes(layout.sizes, ratio), layout.graph_ids
     # One sort of integers, by graph and then by score, is ten times faster than a sort by each.
     order = torch.sub(ids << 32, _sort_key(score.detach())).argsort(stable=True)
-    batch = torch.repeat_interleave(counts)
+    batch, dropped = torch.repeat_interleave(counts), layout.sizes - counts
+    dropped_before = (dropped.cumsum(0) - dropped).index_select(0, batch)
+    nodes = order.index_select(0, dropped_before.add_(torch.arange(len(batch), device=ids.device)))
     kept_ids = None if layout.batch is None else batch
-    kept = Layout(len(batch), layout.edge_index[:, :0], kept_ids, layout.num_graphs)
+    kept = Layout(len(nodes), (layout, nodes), kept_ids, layout.num_graphs)
     kept.sizes = counts
-    skipped = (layout.ptr - kept.ptr).index_select(0, batch)
-    return order.index_select(0, skipped.add_(torch.arange(len(batch), device=ids.device))), kept
-
-
-def _positions(nodes: Tensor, size: int, absent: int) -> Tensor:
-    """The place in `nodes` of each of `size` nodes."""
-    places = torch.arange(len(nodes), device=nodes.device)
-    return nodes.new_full((size,), absent).scatter_(0, nodes, places)
-
-
-def _edges_among(nodes: Tensor, layout: Layout) -> Tensor:
-    position = _positions(nodes, layout.num_nodes, -1)
-    source, target = (position.index_select(0, end) for end in layout.edge_index)
-    kept = ((source | target) >= 0).nonzero().squeeze(1)
-    return torch.stack((source.index_select(0, kept), target.index_select(0, kept)))
+    return nodes, kept
 
 
 class _Gate(torch.autograd.Function):
@@ -86,7 +71,10 @@ class _Gate(torch.autograd.Function):
         if ctx.relu:
             torch.ops.aten.threshold_backward(rows, kept, 0, grad_input=rows)
         padded[-1] = 0  # what the dropped nodes read: a gather is faster than a fill and a scatter
-        grad_x = padded.index_select(0, _positions(nodes, ctx.size, len(nodes)))
+        places = torch.arange(len(nodes), device=nodes.device)
+        grad_x = padded.index_select(
+            0, nodes.new_full((ctx.size,), len(nodes)).scatter_(0, nodes, places)
+        )
         return grad_x, (grad_logits @ kept).to(weight.dtype), None, None, None, None
 
 
@@ -105,7 +93,9 @@ class GSLPool(nn.Module):
         super().__init__()
         if not ratio > 0 or (ratio > 1 and not isinstance(ratio, Integral)):
             raise ValueError(f"ratio must be a fraction in (0, 1] or a count, got {ratio}")
-        self.ratio, self.sampled = ratio, options.get("sample") is not None
+        if not learn and options:
+            raise ValueError(f"{next(iter(options))} has no effect with learn=False")
+        self.ratio = ratio
         self.weight = nn.Parameter(torch.empty(in_channels))
         self.learner = GraphLearner(in_channels, **options) if learn else None
         self.reset_parameters()
@@ -143,8 +133,6 @@ class GSLPool(nn.Module):
 
     def _pool(self, state: State, relu: bool = False) -> tuple[State, Tensor, Tensor]:
         x, layout, nodes, score = self.keep(state, relu)
-        if self.sampled:  # only the Fast form reads the given edges
-            layout.edge_index = _edges_among(nodes, state.layout)
         return State(x, state.graph.subgraph(nodes), layout, state.regularizer), nodes, score
 
     def keep(self, state: State, relu: bool = False) -> tuple[Tensor, Layout, Tensor, Tensor]:

@@ -1,83 +1,129 @@
 """What passes from layer to layer. It keeps the graph as a `Graph`, so no layer sorts edges."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from operator import is_not
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 import gsl_kernels as gk
 
+T = TypeVar("T")
+
 
 def identity_graph(size: int, device: torch.device) -> gk.Graph:
-    """Built as a selection, which spares it the checks on an `edge_index`."""
+    """Self-loops of weight 1. Built from a `TopK`, it skips the checks on an `edge_index`."""
     own = torch.arange(size, device=device)[:, None]
     return gk.TopK(torch.ones(size, 1, device=device), own, None, (size, size)).graph()
 
 
 @dataclass(eq=False)
 class Layout:
-    """Which nodes make up which graph, and the given edges. What follows from them is cached."""
+    """Which nodes make up which graph of a batch, and the data's own edges.
+
+    Example:
+        >>> import torch
+        >>> from gsl_models.nn import State
+        >>> layout = State.of(torch.ones(3, 2), batch=torch.tensor([0, 0, 1])).layout
+        >>> layout.sizes.tolist(), layout.ptr.tolist()
+        ([2, 1], [0, 2, 3])
+    """
 
     num_nodes: int
-    edge_index: Tensor
-    """The edges of the data, without the learned ones; `[2, 0]` if it has none."""
+    source: "Tensor | tuple[Layout, Tensor]"
+    """The data's `edge_index`; or, after pooling, the layout before it and the nodes kept."""
     batch: Tensor | None = None
-    """The sorted graph id of each node, or None for one graph."""
+    """`[nodes]`: the sorted graph id of each node, or None for one graph."""
     num_graphs: int = 1
     cache: dict[Any, Any] = field(default_factory=dict)
-    """For anything constant that a model derives from the data."""
+    """For anything constant that a model derives from the data. See `cached`."""
+
+    @property
+    def device(self) -> torch.device:
+        """Where the layout's tensors are."""
+        return (self.source if isinstance(self.source, Tensor) else self.source[1]).device
+
+    @cached_property
+    def edge_index(self) -> Tensor:
+        """`[2, edges]`: the data's edges among these nodes, without any that were learned."""
+        if isinstance(self.source, Tensor):
+            return self.source
+        before, kept = self.source
+        number = kept.new_full((before.num_nodes,), -1)
+        number[kept] = torch.arange(len(kept), device=self.device)
+        source, target = (number.index_select(0, end) for end in before.edge_index)
+        among = ((source | target) >= 0).nonzero().squeeze(1)
+        return torch.stack((source.index_select(0, among), target.index_select(0, among)))
 
     @cached_property
     def graph_ids(self) -> Tensor:
-        """`batch`, or zeros."""
+        """`[nodes]`: `batch`, or zeros."""
         if self.batch is None:
-            return torch.zeros(self.num_nodes, dtype=torch.int64, device=self.edge_index.device)
+            return torch.zeros(self.num_nodes, dtype=torch.int64, device=self.device)
         return self.batch
 
     @cached_property
     def sizes(self) -> Tensor:
+        """`[graphs]`: the number of nodes in each."""
         return torch.bincount(self.graph_ids, minlength=self.num_graphs)
 
     @cached_property
     def ptr(self) -> Tensor:
-        """The first node of each graph, and then the number of nodes."""
+        """`[graphs + 1]`: the first node of each graph, and then the number of nodes."""
         return torch.nn.functional.pad(self.sizes.cumsum(0), (1, 0))
 
-    @cached_property
-    def identity(self) -> gk.Graph:
-        return identity_graph(self.num_nodes, self.edge_index.device)
+    def cached(self, name: Hashable, compute: Callable[[], T], *inputs: object) -> T:
+        """`compute()`, or its last result under `name` if `inputs` are the very same objects.
+
+        A node task keeps one layout for all epochs, so what does not change is computed once.
+        """
+        key = name, torch.is_grad_enabled()
+        if key not in self.cache or any(map(is_not, self.cache[key][0], inputs)):
+            self.cache[key] = inputs, compute()
+        return self.cache[key][1]
 
     def lowest_degree(self, sample: int | float) -> Tensor:
-        """The nodes that query in the Fast form."""
-        key = ("rows", type(sample), sample)  # 1 is a count, 1.0 a fraction
-        if key not in self.cache:
-            self.cache[key] = gk.lowest_degree_nodes(
-                self.edge_index, self.num_nodes, sample, self.batch
-            )
-        return self.cache[key]
+        """The nodes of lowest in-degree in each graph: a count (an int), or a fraction."""
+        return self.cached(
+            ("lowest degree", type(sample), sample),  # 1 is a count, and 1.0 a fraction
+            lambda: gk.lowest_degree_nodes(self.edge_index, self.num_nodes, sample, self.batch),
+        )
 
     def mean(self, values: Tensor, rows: Tensor | None = None) -> Tensor:
-        """The mean over each graph's nodes, then over graphs. `values` belong to `rows`."""
+        """The mean over each graph's nodes, then over graphs. `values` belong to `rows`, or all."""
         if self.batch is None:
             return values.sum() / max(len(values), 1)
-        if self.cache.get("mean", (self,))[0] is not rows:
-            ids = self.batch if rows is None else self.batch.index_select(0, rows)
+
+        def divisors() -> Tensor:
+            ids = self.graph_ids if rows is None else self.graph_ids.index_select(0, rows)
             sizes = self.sizes if rows is None else torch.bincount(ids)
-            self.cache["mean"] = rows, (sizes * sizes.count_nonzero()).index_select(0, ids)
-        return (values / self.cache["mean"][1]).sum()
+            return (sizes * sizes.count_nonzero()).index_select(0, ids)
+
+        return (values / self.cached("mean", divisors, rows)).sum()
 
 
 class State(NamedTuple):
+    """The input and the output of a layer's `step`.
+
+    Example:
+        >>> import torch
+        >>> from gsl_models.nn import GSLConv, State
+        >>> state = State.of(torch.randn(5, 8), edge_index=torch.tensor([[0, 1], [1, 0]]))
+        >>> state = GSLConv(8, 4, k=2).step(state)
+        >>> state.x.shape, state.graph.shape
+        (torch.Size([5, 4]), (5, 5))
+    """
+
     x: Tensor
+    """`[nodes, features]`, dense or sparse."""
     graph: gk.Graph
     """The current graph, without added self-loops or normalisation."""
     layout: Layout
     regularizer: Tensor | float = 0.0
     """The sum of the regularisers of the layers so far."""
-    normalized: tuple[gk.Graph, gk.Graph] | None = None
-    """A graph and its `gcn_norm`, for layers that leave the graph as it is."""
     wanted: Tensor | None = None
     """The nodes whose logits will be read, if not all. A model may leave the others wrong."""
 
@@ -89,7 +135,7 @@ class State(NamedTuple):
         batch: Tensor | None = None,
         num_graphs: int | None = None,
     ) -> "State":
-        """From PyG's arguments."""
+        """From PyG's `x`, `edge_index` (`[2, edges]`), `edge_weight` and sorted `batch`."""
         if not isinstance(x, Tensor):
             pair = ": a learned graph joins one set of nodes, not a bipartite pair"
             hint = pair if isinstance(x, (tuple, list)) else ""
