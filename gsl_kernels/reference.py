@@ -12,7 +12,14 @@ from .scores import Score
 
 
 def score_matrix(query: Tensor, key: Tensor, score: str | Score = "dot") -> Tensor:
-    """`[..., n, m]`: the scores before scale, mask and f."""
+    """`[..., n, m]`: the scores of `[..., n, d]` and `[..., m, d]`, before scale and activation.
+
+    Example:
+        >>> import torch
+        >>> from gsl_kernels import reference
+        >>> reference.score_matrix(torch.ones(1, 1), torch.tensor([[2.0], [4.0]]), "l2").tolist()
+        [[-1.0, -9.0]]
+    """
     q, k = query.double().contiguous().unsqueeze(-2), key.double().contiguous().unsqueeze(-3)
     if isinstance(score, Score):
         return score.dense(q, k)
@@ -35,7 +42,16 @@ def logits(
     rows: Tensor | None = None,
     exclude_self: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The scores before f, and which pairs are eligible; each `[..., s, m]`."""
+    """The scaled and masked scores before activation, and which pairs are eligible.
+
+    Each is `[..., n, m]`, or `[..., s, m]` with `rows`. The arguments are those of `gk.topk`.
+
+    Example:
+        >>> import torch
+        >>> from gsl_kernels import reference
+        >>> reference.logits(torch.eye(2), torch.eye(2), is_causal=True)[1].tolist()
+        [[True, False], [True, True]]
+    """
     z = score_matrix(query.to_dense(), key.to_dense(), score) * (1 if scale is None else scale)
     i, j = (torch.arange(size, device=z.device) for size in z.shape[-2:])
     eligible = torch.ones_like(z, dtype=torch.bool)
@@ -56,7 +72,14 @@ def logits(
 def topk(
     query: Tensor, key: Tensor, k: int, score: str | Score = "dot", **options: Any
 ) -> tuple[Tensor, Tensor]:
-    """The values and indices of `gsl_kernels.topk`. `options` are those of `logits`."""
+    """The values and indices of `gk.topk`, each `[..., n, k]`. `options` are those of `logits`.
+
+    Example:
+        >>> import torch
+        >>> from gsl_kernels import reference
+        >>> reference.topk(torch.eye(3), torch.eye(3), 1)[1].tolist()
+        [[0], [1], [2]]
+    """
     z, eligible = logits(query, key, score, **options)
     order = z.argsort(dim=-1, descending=True, stable=True)
     order = order.gather(-1, (~eligible).gather(-1, order).argsort(dim=-1, stable=True))[..., :k]
@@ -68,7 +91,14 @@ def topk(
 def threshold_graph(
     query: Tensor, key: Tensor, eps: float | Tensor, score: str | Score = "cosine", **options: Any
 ) -> Tensor:
-    """The matrix of `gsl_kernels.threshold_graph`. `options` are those of `logits`."""
+    """The `[n, m]` matrix of `gk.threshold_graph`. `options` are those of `logits`.
+
+    Example:
+        >>> import torch
+        >>> from gsl_kernels import reference
+        >>> reference.threshold_graph(torch.eye(2), torch.eye(2), 0.5).tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
+    """
     z, eligible = logits(query, key, score, **options)
     z = activate(z, score.slope if isinstance(score, Score) else 1)
     eps = eps[:, None] if isinstance(eps, Tensor) and eps.dim() == 1 else eps
@@ -94,7 +124,14 @@ def topk_attention(
     ties: str = "first",
     **options: Any,
 ) -> Tensor:
-    """The output of `gsl_kernels.topk_attention`. `options` are those of `logits`."""
+    """The `[..., n, d_v]` output of `gk.topk_attention`. `options` are those of `logits`.
+
+    Example:
+        >>> import torch
+        >>> from gsl_kernels import reference
+        >>> reference.topk_attention(torch.eye(2), torch.eye(2), torch.ones(2, 1), 1).tolist()
+        [[1.0], [1.0]]
+    """
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     if score == "dot" and options.get("scale") is None:

@@ -114,16 +114,20 @@ def fold(
     `done` has the results so far by the nodes' ids, so a shared node is visited once. It is a loop:
     formulas can be deeper than Python's stack, and a recursive closure would keep tensors alive.
     """
-    stack = [root]
-    while stack:
-        node = stack[-1]
-        for arg in node.args:
-            if id(arg) not in done:
-                stack.append(arg)
+    stack: list[tuple[Node, list[Result]]] = []  # the nodes above `node`, with their results so far
+    node, results = root, list[Result]()
+    while id(root) not in done:
+        for arg in node.args[len(results) :]:
+            if id(arg) in done:
+                results.append(done[id(arg)])
+            else:
+                stack.append((node, results))
+                node, results = arg, []
                 break
         else:
-            if id(stack.pop()) not in done:
-                done[id(node)] = visit(node, [done[id(arg)] for arg in node.args])
+            done[id(node)] = visit(node, results)
+            if stack:
+                node, results = stack.pop()
     return done[id(root)]
 
 

@@ -17,12 +17,8 @@ class Flat(NamedTuple):
     data: list[Any]
     ends: list[int]
     """The step of each formula that was asked for."""
-
-    @property
-    def results(self) -> list[int]:
-        """For each output asked for, its place among the program's outputs, which are distinct."""
-        order = sorted(set(self.ends))
-        return [order.index(end) for end in self.ends]
+    results: list[int]
+    """For each output asked for, its place among the program's outputs, which are distinct."""
 
 
 def flatten(outputs: Sequence[Node], identity: Callable[[Any], int] = id) -> Flat:
@@ -45,7 +41,8 @@ def flatten(outputs: Sequence[Node], identity: Callable[[Any], int] = id) -> Fla
         return steps.setdefault(step, len(steps))
 
     ends = [fold(node, visit, visited) for node in outputs]
-    return Flat(tuple(steps), data, ends)
+    order = sorted(set(ends))
+    return Flat(tuple(steps), data, ends, [order.index(end) for end in ends])
 
 
 def unflatten(program: Program, data: Sequence[Any]) -> list[Node]:

@@ -12,6 +12,7 @@ from ..graph import Graph, StoredGraph
 from ..primitives import checks
 from ..primitives.indices import checked_index
 from ..primitives.lowering import Scope, align_heads, check_operands, plan
+from ..primitives.registration import has_values
 from ..primitives.select import rescore, run_selection
 from ..scores import Score
 
@@ -83,13 +84,17 @@ def neighbour_graph(top: TopK, normalize: str) -> StoredGraph:
     A softmax weight that underflows stays an edge, but a sparsemax zero is none.
     """
     (n, m), blocks, col = top.size, heads(top.indices), top.indices
-    keep = top.mask & (top.values != 0) if normalize == "sparsemax" else top.mask
     row = (torch.arange(n, device=col.device) if top.rows is None else top.rows)[:, None]
     if col.dim() > 2:
         block = torch.arange(blocks, device=col.device).view(*col.shape[:-2], 1, 1)
         row, col = row + block * n, col + block * m
     edges = row.expand_as(col).flatten(), col.flatten(), top.values.flatten()
-    return StoredGraph(*edges, (blocks * n, blocks * m), 1, top.backend).keep_edges(keep.flatten())
+    graph = StoredGraph(*edges, (blocks * n, blocks * m), 1, top.backend)
+    if normalize == "sparsemax":
+        return graph.keep_edges((top.mask & (top.values != 0)).flatten())
+    if has_values(col) and (not col.numel() or int(top.indices.min()) >= 0):
+        return graph
+    return graph.keep_edges(top.mask.flatten())
 
 
 def topk(

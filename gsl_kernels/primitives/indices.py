@@ -19,16 +19,20 @@ def _like_index(index: Tensor, *_: Any) -> Tensor:
 @operator(_like_index)
 def checked_index(index: Tensor, name: str, low: int, high: int, distinct: bool) -> Tensor:
     """A contiguous int64 copy of `index`, whose values all lie in `[low, high)`."""
-    index = index.long().contiguous()
-    safe = index.clamp(low, high - 1)
-    if index.numel() and (high <= low or (can_wait_for(index) and not torch.equal(safe, index))):
-        found = int(index.min() if index.min() < low else index.max())
+    index = index.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
+    if not index.numel():
+        return index
+    if not can_wait_for(index) and low < high:
+        return index.clamp_(low, high - 1)
+    least, most = map(int, index.aminmax())
+    if least < low or most >= high:
+        found = least if least < low else most
         raise IndexError(f"{name} must hold indices from {low} to {high - 1}, got {found}")
-    if distinct and can_wait_for(index):
-        seen = torch.zeros(high, dtype=torch.bool, device=index.device).index_fill_(0, safe, True)
+    if distinct:
+        seen = torch.zeros(high, dtype=torch.bool, device=index.device).index_fill_(0, index, True)
         if int(seen.count_nonzero()) != index.numel():
             raise ValueError(f"{name} must hold distinct indices, but one is repeated")
-    return safe
+    return index
 
 
 def check_batch(name: str, batch: Tensor) -> None:

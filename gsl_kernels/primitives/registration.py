@@ -5,10 +5,10 @@ Exported programs store the ops' names and arguments: add an argument last, with
 """
 
 import inspect
+from collections import namedtuple
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
-from itertools import chain
-from types import SimpleNamespace
+from itertools import chain, compress
 from typing import Any, TypeVar, cast
 
 import torch
@@ -34,6 +34,8 @@ _LIBRARY = torch.library.Library("gsl_kernels", "DEF")
 F = TypeVar("F", bound=Callable[..., Any])
 Gradients = dict[str, Tensor | None]
 """The gradients of an op's arguments, by name. Those that are not needed may be left out."""
+Saves = dict[str, Callable[[Any, Any], Tensor | None]]
+"""By name, how to get a tensor for the backward pass from the op's arguments and its output."""
 
 
 def has_values(x: Tensor) -> bool:
@@ -66,7 +68,7 @@ def operator(
     fake: Callable[..., Any],
     per_head: Sequence[str] = (),
     gradient: Callable[..., Gradients] | None = None,
-    saves: Callable[[SimpleNamespace, Any], dict[str, Any]] | None = None,
+    saves: Saves | None = None,
 ) -> Callable[[F], F]:
     """Registers an annotated function as an op. Call the result with all arguments, by position.
 
@@ -76,8 +78,8 @@ def operator(
             where it would otherwise make one for each sample.
         gradient: The backward pass. It takes the call, then a gradient or None for each output.
             The call has the arguments as attributes, and `needs`: the names that want a gradient.
-        saves: From the call and its output, more tensors for `gradient` to find on the call. To
-            give None for an argument saves memory.
+        saves: More tensors for `gradient` to find on the call. One that has an argument's name
+            replaces it, so that None frees an argument that `gradient` does not read.
     """
 
     def register(kernel: F) -> F:
@@ -93,7 +95,7 @@ def operator(
 
         function = None
         if gradient is not None:
-            function = _autograd_function(name, names, forward, gradient, saves)
+            function = _autograd_function(kernel, forward, gradient, saves or {})
             register_gradient(name, function.backward, function.setup_context)
 
         @wraps(kernel)
@@ -139,30 +141,30 @@ def run(function: type[Function], args: Sequence[Any]) -> Any:
 
 
 def _autograd_function(
-    name: str,
-    names: list[str],
-    forward: Callable[..., Any],
-    gradient: Callable[..., Gradients],
-    saves: Callable[[SimpleNamespace, Any], dict[str, Any]] | None,
+    kernel: Any, forward: Callable[..., Any], gradient: Callable[..., Gradients], saves: Saves
 ) -> type[Function]:
     """A `Function` that translates between autograd's positions and `gradient`'s names."""
+    types = {name: x.annotation for name, x in inspect.signature(kernel).parameters.items()}
+    names = list(types)
+    tensors = [name for name in names if types[name] in (Tensor, Tensor | None)]
+    is_constant = [name not in tensors for name in names]
+    is_saved = [name in tensors and name not in saves for name in names]
+    fields = [*compress(names, is_constant), *compress(names, is_saved), *saves, "needs"]
+    Arguments, Call = namedtuple("Arguments", names), namedtuple("Call", fields)  # type: ignore[misc]
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        call = dict(zip(names, inputs, strict=True))
-        if saves is not None:
-            call.update(saves(SimpleNamespace(**call), output))
-        ctx.constants, ctx.saved = call, [key for key, x in call.items() if isinstance(x, Tensor)]
-        ctx.save_for_backward(*map(call.pop, ctx.saved))
+        arguments = Arguments._make(inputs) if saves else None
+        extras = [save(arguments, output) for save in saves.values()]
+        ctx.constants = tuple(compress(inputs, is_constant))
+        ctx.save_for_backward(*compress(inputs, is_saved), *extras)
         ctx.set_materialize_grads(False)
 
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad  # the dispatcher drops last arguments that are defaults
         if grads[0] is None and all(grad is None for grad in grads):
             return (None,) * len(wanted)
-        tensors = dict(zip(ctx.saved, ctx.saved_tensors, strict=True))
-        needs = {key for key, want in zip(names, wanted, strict=False) if want}
-        found = gradient(SimpleNamespace(**ctx.constants, **tensors, needs=needs), *grads)
-        return tuple(map(found.get, names[: len(wanted)]))
+        call = Call._make((*ctx.constants, *ctx.saved_tensors, set(compress(names, wanted))))
+        return tuple(map(gradient(call, *grads).get, names[: len(wanted)]))
 
     members = {
         "forward": staticmethod(forward),
@@ -170,7 +172,7 @@ def _autograd_function(
         "backward": staticmethod(backward),
         "generate_vmap_rule": True,
     }
-    return type(name.title().replace("_", ""), (Function,), members)
+    return type(kernel.__name__.title().replace("_", ""), (Function,), members)
 
 
 def _sample(x: Any, dim: Any, i: int) -> Any:

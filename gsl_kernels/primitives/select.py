@@ -12,7 +12,7 @@ from ..backends.dtypes import accumulator, cast
 from ..backends.weights import final_scores, softmax
 from .checks import check_key_count
 from .edges import aggregate, edge_pairs, ones_column, pair_gradients
-from .registration import Gradients, operator, require
+from .registration import Gradients, Saves, operator, require
 from .sparse import edge_products
 
 _ARGUMENTS = Selection._fields.index("sparse")
@@ -36,7 +36,9 @@ def run_selection(job: Selection, backend: str) -> tuple[Tensor, Tensor, Tensor]
         )
     values = rescore(job, indices, backend, None if biased else ranks.masked_fill(indices < 0, 0))
     if biased and job.mask is not None:
-        values = values + cast(job.mask.take(_mask_entries(job.mask, job, indices)), values.dtype)
+        values = values + cast(
+            job.mask.take(_mask_entries(job.mask, job.spans, indices)), values.dtype
+        )
         values.detach().copy_(ranks)  # these are in order to the last bit
         values = values.masked_fill(indices < 0, -torch.inf)
     return values, indices, softmax(values) if job.softmax else values.new_empty(0)
@@ -69,12 +71,12 @@ def _ranks(job: Selection, indices: Tensor, backend: str, known: Tensor | None =
     return ranks + edge_pairs("dot", ones_column(ranks, edges), bias, None, *edges, backend)
 
 
-def _mask_entries(mask: Tensor, job: Selection, indices: Tensor) -> Tensor:
+def _mask_entries(mask: Tensor, spans: Tensor | None, indices: Tensor) -> Tensor:
     """For each edge, the entry of the flattened mask that it reads."""
     *rows, width = mask.shape
     starts = torch.arange(mask.shape[:-1].numel(), device=mask.device).view(*rows, 1) * width
-    if job.spans is not None and rows[-1] > 1:
-        starts = starts.index_select(-2, job.spans[0])
+    if spans is not None and rows[-1] > 1:
+        starts = starts.index_select(-2, spans[0])
     return starts + indices.clamp(0, torch.sym_max(width - 1, 0))
 
 
@@ -83,9 +85,11 @@ def _check_scale(row_scale: Tensor | None) -> None:
         require(~(row_scale <= 0).any(), "scale must be positive")
 
 
-def _saved_outputs(call: Any, output: tuple[Tensor, Tensor, Tensor]) -> dict[str, Any]:
-    values, indices, weights = output
-    return {"values": None if call.slope == 1 else values, "indices": indices, "weights": weights}
+_SAVED: Saves = {
+    "values": lambda call, output: None if call.slope == 1 else output[0],
+    "indices": lambda call, output: output[1],
+    "weights": lambda call, output: output[2],
+}
 
 
 def _gradient(call: Any, grad: Any, _: None, grad_weights: Tensor | None) -> Gradients:
@@ -102,26 +106,28 @@ def _gradient(call: Any, grad: Any, _: None, grad_weights: Tensor | None) -> Gra
     if not needs.isdisjoint(("query_bias", "row_scale", "mask")):  # the products skip padding
         grad = grad.masked_fill(indices < 0, 0)
 
-    job = Selection(*[getattr(call, name) for name in Selection._fields[:_ARGUMENTS]])
     if "mask" in needs:
-        entries = _mask_entries(call.mask, job, indices).flatten()
+        entries = _mask_entries(call.mask, call.spans, indices).flatten()
         flat = grad.new_zeros(call.mask.numel()).index_add(0, entries, grad.flatten())
         found["mask"] = flat.view(call.mask.shape)
     if "row_scale" in needs:
+        job = Selection(call.pair, call.query, call.key, call.weight, key_bias=call.key_bias)
         unscaled = _ranks(job, indices, backend)
-        if job.query_bias is not None:
-            unscaled = torch.where(indices < 0, 0, unscaled + job.query_bias[..., None])
+        if call.query_bias is not None:
+            unscaled = torch.where(indices < 0, 0, unscaled + call.query_bias[..., None])
         found["row_scale"] = (grad * unscaled).sum(-1)
-    if job.row_scale is not None:
-        grad = grad * job.row_scale[..., None]
-    elif job.scale != 1:
-        grad = grad * job.scale
+    if call.row_scale is not None:
+        grad = grad * call.row_scale[..., None]
+    elif call.scale != 1:
+        grad = grad * call.scale
     if "query_bias" in needs:
         found["query_bias"] = grad.sum(-1)
     if "key_bias" in needs:
-        ones, keys = ones_column(grad, edges), job.key.shape[:-1]
+        ones, keys = ones_column(grad, edges), call.key.shape[:-1]
         found["key_bias"] = aggregate(grad, ones, edges, keys, backend, True).squeeze(-1)
-    pairs = pair_gradients(job.pair, grad, job.query, job.key, job.weight, edges, needs, backend)
+    pairs = pair_gradients(
+        call.pair, grad, call.query, call.key, call.weight, edges, needs, backend
+    )
     return found | pairs
 
 
@@ -136,7 +142,7 @@ def _like_select(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
 _PER_HEAD = ("query", "key", "query_bias", "key_bias", "row_scale", "mask")
 
 
-@operator(_like_select, _PER_HEAD, _gradient, _saved_outputs)
+@operator(_like_select, _PER_HEAD, _gradient, _SAVED)
 def select(
     pair: str,
     query: Tensor,

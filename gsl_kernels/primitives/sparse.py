@@ -117,7 +117,7 @@ def _gradient(call: Any, grad: Tensor) -> Gradients:
     return found
 
 
-@operator(_like_products, gradient=_gradient, saves=lambda call, output: {"known": None})
+@operator(_like_products, gradient=_gradient, saves={"known": lambda call, output: None})
 def sparse_products(
     query: Tensor,
     query_ptr: Tensor,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..backends import cpu
 from ..backends.dtypes import accumulator, cast
-from .registration import Gradients, operator
+from .registration import Gradients, Saves, operator
 
 
 def unit_rows(x: Tensor) -> Tensor:
@@ -44,8 +44,11 @@ def _like_split(x: Tensor) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), x.new_empty((*x.shape[:-1], 1))
 
 
-def _saved_outputs(call: Any, output: tuple[Tensor, Tensor]) -> dict[str, Any]:
-    return {"x": None, "unit": output[0], "length": output[1]}
+_SAVED: Saves = {
+    "x": lambda call, output: None,
+    "unit": lambda call, output: output[0],
+    "length": lambda call, output: output[1],
+}
 
 
 def _gradient(call: Any, grad: Tensor | None, grad_length: Tensor | None) -> Gradients:
@@ -57,7 +60,7 @@ def _gradient(call: Any, grad: Tensor | None, grad_length: Tensor | None) -> Gra
     return {"x": across if total is None else across + total}
 
 
-@operator(_like_split, ("x",), _gradient, _saved_outputs)
+@operator(_like_split, ("x",), _gradient, _SAVED)
 def split_lengths(x: Tensor) -> tuple[Tensor, Tensor]:
     """The unit rows and their lengths. That of a zero row is inf, which zeroes its gradient."""
     return cpu.unit_rows(x, *_like_split(x))
