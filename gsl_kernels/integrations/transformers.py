@@ -1,28 +1,53 @@
 """Top-k attention for Hugging Face transformers, which is an optional dependency."""
 
-import warnings
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from .. import backends
+from ..backends.dtypes import cast
 from ..primitives import checks
-from ._attend import Mask, Ranges, Rows, attend, can_inspect, merge_heads, row_slices, split_padding
-from ._deferred import Deferred
+from ..primitives.lowering import causal_bias_offset
+from .attention_weights import dense_weights
+from .masked_attention import KeyRanges, attend, merge_heads
+from .transformers_checks import check_class, check_keywords, check_layers, has_attention
+from .transformers_masks import LazyMask, MaskRules, make_mask
 
-__all__ = ["register"]
+__all__ = ["convert", "register"]
+
+Model = TypeVar("Model", bound=nn.Module)
 
 _RESERVED = ("eager", "sdpa", "flash", "flex_attention", "paged", "/")
 """transformers gives a meaning of its own to any name that contains one of these."""
+_registered: set[str] = set()
 
 
 def register(k: int = 16, name: str | None = None, *, backend: str = "auto") -> str:
-    """Registers top-k attention and its mask function, and returns their `attn_implementation`.
+    """Registers top-k attention with transformers, for `from_pretrained` and `from_config`.
 
-    `name` is `f"topk_{k}"` by default, so that models with different `k` can live together.
+    Building a model with this name raises a `ValueError` if that model would stay dense.
+
+    Args:
+        k: Keys that each query of each head attends to.
+        name: `f"topk_{k}"` by default, so that models with different `k` can live together.
+        backend: "auto", or a name from `available_backends()`.
+
+    Returns:
+        The name, to pass as `attn_implementation`.
+
+    Example:
+        >>> from transformers import AutoModel, GPT2Config
+        >>> from gsl_kernels.integrations.transformers import register
+        >>> config = GPT2Config(n_embd=16, n_layer=1, n_head=2)
+        >>> model = AutoModel.from_config(config, attn_implementation=register(k=8))
     """
     k = checks.check_count("k", k, 1)
     checks.check_choice("backend", backend, backends.NAMES)
@@ -30,100 +55,55 @@ def register(k: int = 16, name: str | None = None, *, backend: str = "auto") -> 
     if not isinstance(name, str) or not name or any(word in name for word in _RESERVED):
         raise ValueError(f"name must be a string with none of {_RESERVED} in it, got {name!r}")
     AttentionInterface.register(name, partial(_attention, k, backend))
-    AttentionMaskInterface.register(name, _mask)
+    AttentionMaskInterface.register(name, make_mask)
+    if not _registered:
+        nn.modules.module.register_module_module_registration_hook(_check_while_building)
+    _registered.add(name)
     return name
 
 
-class _Rules(NamedTuple):
-    ranges: Ranges | None
-    masks: list[Mask]
+def convert(model: Model, k: int = 16, *, backend: str = "auto") -> Model:
+    """Switches a transformers model to top-k attention, in place.
+
+    If the model, or a model nested in it, would stay dense, a `ValueError` names the layer and
+    nothing is changed. transformers does not save the choice: convert again after loading.
+
+    Args:
+        model: A `PreTrainedModel`, or a module that holds some.
+        k: Keys that each query of each head attends to.
+        backend: "auto", or a name from `available_backends()`.
+
+    Returns:
+        `model`.
+
+    Example:
+        >>> import torch
+        >>> from transformers import GPT2Config, GPT2Model
+        >>> from gsl_kernels.integrations.transformers import convert
+        >>> model = convert(GPT2Model(GPT2Config(n_embd=16, n_layer=1, n_head=2)), k=8)
+        >>> model(torch.arange(20)[None]).last_hidden_state.shape
+        torch.Size([1, 20, 16])
+    """
+    name = register(k, backend=backend)
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel):
+            check_layers(part)
+    if not has_attention(model):
+        raise ValueError(f"{type(model).__name__} has no layer that uses AttentionInterface")
+    # `set_attn_implementation` skips, with only a warning, a class whose source it cannot read.
+    for part in model.modules():
+        if isinstance(config := getattr(part, "config", None), PreTrainedConfig):
+            config._attn_implementation = name
+    return model
 
 
-class _RuleMask(Deferred):
-    """Carries the rules through the model. Model code that reads it sees the eager mask."""
-
-    rules: _Rules
-
-
-def _find_ranges(pattern: Rows, size: int, n: int, m: int) -> Ranges | None:
-    """The pattern as ranges, if it is made of them, as windows and packed sequences are."""
-    found = []
-    for rows in row_slices(n, size * m):
-        allowed = nn.functional.pad(pattern.make(rows)[:, 0], (1, 1))
-        changes = allowed[..., 1:] != allowed[..., :-1]
-        count = allowed.shape[:2].numel()
-        if int(changes.count_nonzero()) != 2 * count:
-            return None
-        row, at = changes.flatten(0, 1).nonzero().unbind(1)
-        if not torch.equal(row[::2], torch.arange(count, device=row.device)):
-            return None
-        found.append(at.view(*allowed.shape[:2], 2))
-    first, last = torch.cat(found, 1).unbind(2)
-    return Ranges(first, last) if bool((first.diff() >= 0).all()) else None
-
-
-def _mask(
-    batch_size: int,
-    q_length: int,
-    kv_length: int,
-    q_offset: int | Tensor = 0,
-    kv_offset: int = 0,
-    mask_function: Any = masking_utils.causal_mask_function,
-    attention_mask: Tensor | None = None,
-    dtype: torch.dtype = torch.float32,
-    device: torch.device | str = "cpu",
-    **options: Any,
-) -> Tensor | _Rules | None:
-    """What `masking_utils.eager_mask` says, in memory linear in the lengths."""
-    device = torch.device(device)
-    if isinstance(q_offset, Tensor):
-        q_offset = q_offset.clone()  # a static cache counts on in place
-    common = {"kv_length": kv_length, "kv_offset": kv_offset, "mask_function": mask_function}
-    common |= {"batch_size": batch_size, "device": device, "use_vmap": options.get("use_vmap")}
-    whole: dict[str, Any] = {"q_length": q_length, "q_offset": q_offset, "dtype": dtype, **common}
-    eager = partial(masking_utils.eager_mask, attention_mask=attention_mask, **whole)
-    compiling = torch.compiler.is_compiling()
-    causal = mask_function is masking_utils.causal_mask_function
-    unlimited = mask_function is masking_utils.bidirectional_mask_function
-    if q_length == 1:  # a step of decoding: the mask is one row, and most often only padding
-        unlimited |= causal and isinstance(q_offset, int) and q_offset + 1 >= kv_offset + kv_length
-        if compiling or not unlimited:
-            return eager()
-
-    def pattern(rows: slice) -> Any:
-        lengths = {"q_length": rows.stop - rows.start, "q_offset": q_offset + rows.start}
-        return masking_utils.sdpa_mask(allow_is_causal_skip=False, **lengths, **common)
-
-    ranges: Ranges | None = None
-    masks: list[Mask] = []
-    if causal and not unlimited:
-        ranges = Ranges.causal(q_length, device, q_offset - kv_offset)
-    elif not unlimited:
-        ranges = None if compiling else _find_ranges(Rows(pattern), batch_size, q_length, kv_length)
-        masks = [Rows(pattern)] if ranges is None else []
-    padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-    if padding is not None:
-        padding = padding[:, kv_offset : kv_offset + kv_length].bool()
-    if padding is not None and not (can_inspect(padding) and bool(padding.all())):
-        if q_length == 1:
-            masks = [padding[:, None, None]]
-        else:
-            unpadded, holes = split_padding(padding)
-            ranges, masks = unpadded if ranges is None else ranges.within(unpadded), masks + holes
-    if compiling:  # the subclass cannot be traced
-        return _Rules(ranges, masks)
-
-    def build() -> Any:
-        warnings.warn(
-            "this model reads its attention mask itself, so the whole matrix is built; layers that "
-            "do not use transformers' AttentionInterface stay dense",
-            stacklevel=1,
-        )
-        return eager()
-
-    mask = _RuleMask.of(build, (batch_size, 1, q_length, kv_length), dtype, device)
-    mask.rules = _Rules(ranges, masks)
-    return mask
+def _check_while_building(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Torch calls this whenever a module is given a submodule. transformers has no such hook, and
+    a model that would stay dense may never call this library at all."""
+    for model, check in ((parent, check_class), (child, check_layers)):
+        config = getattr(model, "config", None) if isinstance(model, PreTrainedModel) else None
+        if getattr(config, "_attn_implementation", None) in _registered:
+            check(model)  # type: ignore[arg-type]
 
 
 def _attention(
@@ -133,7 +113,7 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | _Rules | None,
+    attention_mask: Tensor | MaskRules | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -141,34 +121,52 @@ def _attention(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     sinks: Tensor | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    """`[B, n, H, d_v]` from `[B, H, n, d]`. As under "sdpa", no weights are returned."""
+    output_attentions: bool | None = False,
+    **others: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """`[B, n, H, d_v]` from `[B, H, n, d]`, and the weights, `[B, H, n, m]`, if asked for."""
+    if query.shape[0] != key.shape[0]:  # learned queries are shared by the batch
+        size = max(query.shape[0], key.shape[0])
+        query, key, value = (x.expand(size, -1, -1, -1) for x in (query, key, value))
     (size, heads, n, d), (groups, m) = query.shape, key.shape[1:3]
-    if isinstance(attention_mask, _RuleMask):
+    check_keywords(others, attention_mask is not None, m)
+    if isinstance(attention_mask, LazyMask):
         # Once model code has read the mask, it may have changed it too.
-        unread = attention_mask._dense is None
-        attention_mask = attention_mask.rules if unread else attention_mask._read()
-    if isinstance(attention_mask, _Rules):
+        unread = attention_mask.dense is None
+        attention_mask = attention_mask.rules if unread else attention_mask.read()
+    if isinstance(attention_mask, MaskRules):
         ranges, masks = attention_mask
+    elif (offset := causal_bias_offset("attention_mask", attention_mask, n, m)) is not None:
+        ranges, masks = KeyRanges.causal(n, query.device, offset), []
     elif attention_mask is not None:
         checks.check_tensor("attention_mask", attention_mask, (torch.bool, *checks.FLOATS))
         ranges, masks = None, [_four_dimensions("attention_mask", attention_mask, query, m)]
     else:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        ranges, masks = Ranges.causal(n, query.device) if causal and n > 1 else None, []
+        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        ranges, masks = KeyRanges.causal(n, query.device) if causal and n > 1 else None, []
     if position_bias is not None:
         masks = [*masks, _four_dimensions("position_bias", position_bias, query, m)]
     sinks = sinks if s_aux is None else s_aux
-    if sinks is not None:
-        sinks = sinks.reshape(1, heads, 1, 1).expand(size, heads, n, 1)
-    elif (
-        n == 1 and ranges is None and all(isinstance(x, Tensor) and x.shape[1] == 1 for x in masks)
-    ):
+    if sinks is not None:  # one for each head, or for each head and query
+        sinks = (sinks if sinks.dim() == 4 else sinks.reshape(heads, 1, 1)).expand(size, -1, n, 1)
+    elif n == 1 and ranges is None and all(mask.shape[1] == 1 for mask in masks):
         query = query.reshape(size, groups, heads // groups, d)  # a group reads its keys once
-    options = {"scale": scaling, "dropout": dropout, "softcap": softcap, "sinks": sinks}
-    out = attend(query, key, value, k, ranges, masks, backend=backend, **options).out  # type: ignore[arg-type]
-    return merge_heads(out.reshape(size, heads, n, value.shape[-1]), query), None
+    out, weights, indices = attend(
+        *(query, key, value, k, ranges, masks),
+        scale=scaling,
+        dropout=dropout if getattr(module, "training", True) else 0.0,
+        softcap=softcap,
+        sinks=sinks,
+        backend=backend,
+        need_indices=bool(output_attentions),
+    )
+    out = merge_heads(out.reshape(size, heads, n, value.shape[-1]), query)
+    if not output_attentions:
+        return out, None
+    weights = cast(weights[..., : indices.shape[-1]], out.dtype)
+    return out, dense_weights(
+        weights.reshape(size, heads, n, -1), indices.reshape(size, heads, n, -1), m
+    )
 
 
 def _four_dimensions(name: str, mask: Tensor, query: Tensor, m: int) -> Tensor:

@@ -1,9 +1,14 @@
 """`knn` and `knn_graph`, with PyG's signatures and edge directions."""
 
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from ..backends.dtypes import accumulator
 from ..primitives import checks
+from ..primitives.registration import can_wait_for, operator
 from .topk import topk
 
 
@@ -24,26 +29,77 @@ def _batch(name: str, batch: Tensor | None, x: Tensor) -> Tensor | None:
     return batch
 
 
-def _edges(indices: Tensor, padded: bool, query_first: bool) -> Tensor:
-    """`[2, edges]` from each query's neighbours. `padded` says that some may be -1."""
-    query = torch.arange(indices.shape[0], device=indices.device)[:, None].expand_as(indices)
-    edges = torch.stack((query, indices) if query_first else (indices, query)).flatten(1)
-    if padded and (torch.compiler.is_compiling() or bool((indices[:, -1:] < 0).any())):
-        return edges.index_select(1, (indices.flatten() >= 0).nonzero().squeeze(1))
+def all_finite(x: Tensor) -> bool:
+    """Whether `x` holds no NaN or infinity. A finite sum proves it, in one quick pass."""
+    x = x.detach()
+    return bool(x.sum(dtype=accumulator(x.dtype)).isfinite() or x.isfinite().all())
+
+
+def _like_edges(
+    query: Tensor, key: Tensor, k: int, batch: Tensor | None, _: Any, exclude_self: bool, *__: Any
+) -> Tensor:
+    n, m = query.shape[0], key.shape[0]
+    if query.is_meta:
+        return query.new_empty((2, n * min(k, max(m - exclude_self, 0))), dtype=torch.int64)
+    # Layers such as batch norm cannot be traced unless they know that there are several edges.
+    several = n > 1 and m > 1 and (batch is None or not exclude_self)
+    count = torch.library.get_ctx().new_dynamic_size(min=2 if several else 0)
+    return query.new_empty((2, count), dtype=torch.int64)
+
+
+@operator(_like_edges)
+def knn_edges(
+    query: Tensor,
+    key: Tensor,
+    k: int,
+    batch: Tensor | None,
+    key_batch: Tensor | None,
+    exclude_self: bool,
+    score: str,
+    query_first: bool,
+    backend: str,
+) -> Tensor:
+    """The edges of `topk` among the finite points. As an op, it may read values even in a trace.
+
+    `topk` ranks NaN first, so that it shows in the scores. Here no scores are returned, and a NaN
+    point would take every edge unseen.
+    """
+    readable, rows, columns = can_wait_for(key), None, None
+    if readable and not (all_finite(key) and (query is key or all_finite(query))):
+        rows, columns = (x.isfinite().all(1).nonzero().squeeze(1) for x in (query, key))
+        query, key = query[rows], key[columns]
+        if batch is not None and key_batch is not None:
+            batch, key_batch = batch[rows], key_batch[columns]
+    found = topk(
+        *(query, key, k, score),
+        attn_mask=None if readable else key.isfinite().all(1),
+        batch=batch,
+        key_batch=key_batch,
+        exclude_self=exclude_self,
+        backend=backend,
+    ).indices
+    own = torch.arange(len(query), device=key.device) if rows is None else rows
+    ends = own[:, None].expand_as(found), found if columns is None else columns[found]
+    edges = torch.stack(ends if query_first else ends[::-1]).flatten(1)
+    if (readable or batch is not None or len(key) <= k) and bool((found[:, -1:] < 0).any()):
+        return edges.index_select(1, (found.flatten() >= 0).nonzero().squeeze(1))  # drop padding
     return edges
 
 
-def nearest(
+def nearest_edges(
     x: Tensor,
     y: Tensor,
     k: int,
     batch_x: Tensor | None,
     batch_y: Tensor | None,
-    cosine: bool,
-    backend: str,
-    query_first: bool,
+    *,
+    cosine: bool = False,
+    exclude_self: bool = False,
+    query_first: bool = False,
+    backend: str = "auto",
 ) -> Tensor:
-    """`knn`, or without `query_first` its flip, at no extra cost."""
+    """`[2, edges]` from `knn`'s arguments: row 0 indexes `x`, or `y` under `query_first`."""
+    k = checks.check_count("k", k, 1)
     key = _points("x", x)
     query = key if y is x else _points("y", y, key.device)
     if query.shape[1] != key.shape[1]:
@@ -57,8 +113,7 @@ def nearest(
             raise ValueError("give both batch_x and batch_y when there is more than one graph")
         batch_x = batch_y = None
     score = "cosine" if cosine else "l2"
-    top = topk(query, key, k, score, batch=batch_y, key_batch=batch_x, backend=backend)
-    return _edges(top.indices, batch_x is not None, query_first)
+    return knn_edges(query, key, k, batch_y, batch_x, exclude_self, score, query_first, backend)
 
 
 def knn(
@@ -73,17 +128,36 @@ def knn(
     *,
     backend: str = "auto",
 ) -> Tensor:
-    """For each point of `y`, the `k` nearest of `x`: row 0 indexes `y`, and row 1 `x`.
+    """For each point of `y`, its `k` nearest points of `x`, exactly.
 
-    Edges are sorted by `y`, then nearest first; ties go to the lower index.
+    A point with a NaN or infinite coordinate has no neighbours, and is no point's neighbour.
 
     Args:
-        batch_x: The sorted graph id of each point of `x`, and `batch_y` of `y`.
+        x: `[m, d]`, the points to search among.
+        y: `[n, d]`, the points to search for.
+        k: Neighbours of each point. It gets fewer if its graph has fewer.
+        batch_x: `[m]`, the sorted graph id of each point of `x`. No edge crosses graphs.
+        batch_y: `[n]`, the same for `y`.
         cosine: Rank by cosine similarity, not by Euclidean distance.
         num_workers: Unused: `torch.set_num_threads` decides.
         batch_size: Unused: `batch_x` and `batch_y` say all that is needed.
+        backend: "auto", or a name from `available_backends()`.
+
+    Returns:
+        `[2, edges]`: row 0 indexes `y`, and row 1 `x`. Edges are sorted by `y`, then nearest first;
+        ties go to the lower index.
+
+    Example:
+        >>> import torch
+        >>> import gsl_kernels as gk
+        >>> x, y = torch.tensor([[0.0], [1.0], [3.0], [7.0]]), torch.tensor([[6.0], [0.0]])
+        >>> gk.knn(x, y, 2)
+        tensor([[0, 0, 1, 1],
+                [3, 2, 0, 1]])
     """
-    return nearest(x, y, k, batch_x, batch_y, cosine, backend, query_first=True)
+    return nearest_edges(
+        x, y, k, batch_x, batch_y, cosine=cosine, query_first=True, backend=backend
+    )
 
 
 def knn_graph(
@@ -98,15 +172,35 @@ def knn_graph(
     *,
     backend: str = "auto",
 ) -> Tensor:
-    """The edges from each point's `k` nearest to that point: row 0 neighbour, row 1 point.
+    """The graph that joins each point to its `k` nearest, exactly.
+
+    A point with a NaN or infinite coordinate gets no edges, in or out.
 
     Args:
+        x: `[n, d]`, the points.
+        k: Neighbours of each point. It gets fewer if its graph has fewer.
+        batch: `[n]`, the sorted graph id of each point. No edge crosses graphs.
         loop: A point may be its own neighbour. Otherwise it is left out by index, so a point with
             duplicates still gets exactly `k` edges.
-        flow: "target_to_source" swaps the rows. The other arguments are those of `knn`.
+        flow: "target_to_source" swaps the two rows of the result.
+        cosine: Rank by cosine similarity, not by Euclidean distance.
+        num_workers: Unused: `torch.set_num_threads` decides.
+        batch_size: Unused: `batch` says all that is needed.
+        backend: "auto", or a name from `available_backends()`.
+
+    Returns:
+        `[2, edges]`: row 0 is the neighbour, and row 1 the point. Edges are sorted by point, then
+        nearest first; ties go to the lower index.
+
+    Example:
+        >>> import torch
+        >>> import gsl_kernels as gk
+        >>> gk.knn_graph(torch.tensor([[0.0], [1.0], [3.0], [7.0]]), 1)
+        tensor([[1, 0, 1, 2],
+                [0, 1, 2, 3]])
     """
     checks.check_choice("flow", flow, ("source_to_target", "target_to_source"))
     x = _points("x", x)
-    batch, score = _batch("batch", batch, x), "cosine" if cosine else "l2"
-    indices = topk(x, x, k, score, batch=batch, exclude_self=not loop, backend=backend).indices
-    return _edges(indices, batch is not None or x.shape[0] <= k, flow == "target_to_source")
+    batch, swapped = _batch("batch", batch, x), flow == "target_to_source"
+    search = partial(nearest_edges, cosine=cosine, exclude_self=not loop, query_first=swapped)
+    return search(x, x, k, batch, batch, backend=backend)

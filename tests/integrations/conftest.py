@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gsl_kernels.integrations import _attend, _deferred
+from gsl_kernels.integrations import lazy_tensor, masked_attention
 
 
 class _Largest(TorchDispatchMode):
@@ -25,15 +25,17 @@ class _Largest(TorchDispatchMode):
 @pytest.fixture(autouse=True)
 def _seeded_with_masks_in_parts(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(_attend, "BUDGET", 1)
-    monkeypatch.setattr(_attend, "MIN_ROWS", 4)
+    monkeypatch.setattr(masked_attention, "BUDGET", 1)
+    monkeypatch.setattr(masked_attention, "MIN_ROWS", 4)
 
 
 @pytest.fixture
 def no_matrix(monkeypatch):
     """`with no_matrix(n):` fails if a tensor of n²/4 elements is made inside."""
-    monkeypatch.setattr(_attend, "MIN_ROWS", 64)
-    monkeypatch.setattr(_deferred.Deferred, "_read", lambda _: pytest.fail("a matrix was read"))
+    monkeypatch.setattr(masked_attention, "MIN_ROWS", 64)
+    monkeypatch.setattr(lazy_tensor.LazyTensor, "read", lambda _: pytest.fail("a matrix was read"))
+    inside_the_op = masked_attention.select_under_masks.__wrapped__
+    monkeypatch.setattr(masked_attention, "select_under_masks", inside_the_op)
 
     @contextmanager
     def check(n):

@@ -5,6 +5,7 @@ import inspect
 import runpy
 import subprocess
 import sys
+from math import inf, nan
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import torch_geometric
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial import cKDTree
+from torch.export import Dim
 from torch.testing import assert_close
 from torch_geometric.data import Batch, Data
 from torch_geometric.nn import MLP, EdgeConv
@@ -21,6 +23,7 @@ from torch_geometric.transforms import Center, Compose
 import gsl_kernels as gk
 from gsl_kernels import reference
 from gsl_kernels.integrations.pyg import DynamicEdgeConv, KNNGraph
+from integrations.forms import counting_compiler
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -155,6 +158,96 @@ def test_dynamic_edge_conv_compiles_whole_with_a_batch():
     for sizes in ([9, 2], [7, 8]):
         x = torch.randn(sum(sizes), 3)
         assert_close(compiled(x, ids(sizes)), conv(x, ids(sizes)))
+
+
+class Call(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, batch=None):
+        return self.function(x, batch)
+
+
+GRAPH_MODULES = {
+    "knn_graph": lambda: Call(lambda x, batch: gk.knn_graph(x, 4, batch)),
+    "knn": lambda: Call(lambda x, batch: gk.knn(x, x + 0.5, 4, batch, batch, cosine=True)),
+    "DynamicEdgeConv": lambda: DynamicEdgeConv(MLP([6, 5, 4]), 4).eval(),
+}
+
+
+def cloud(n, batched):
+    x = torch.randn(n, 3, requires_grad=True)
+    return (x, ids([n - 2, 2])) if batched else (x,)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("name", GRAPH_MODULES)
+def test_export_with_a_named_dim_runs_at_other_sizes(name, batched):
+    module, shapes = GRAPH_MODULES[name](), [{0: Dim("n")}] * (1 + batched)
+    exported = torch.export.export(module, cloud(20, batched), dynamic_shapes=shapes).module()
+    for n in (3, 4, 5, 50):
+        inputs = cloud(n, batched)
+        outs = exported(*inputs), module(*inputs)
+        assert_close(*outs)
+        if outs[1].requires_grad:
+            assert_close(*(torch.autograd.grad(out.sin().sum(), inputs[0]) for out in outs))
+    inputs[0].data[7] = nan
+    assert_close(exported(*inputs), module(*inputs), equal_nan=True)
+
+
+@pytest.mark.parametrize("name", GRAPH_MODULES)
+@torch.no_grad()
+def test_compile_gives_one_graph_for_all_sizes(name):
+    module = GRAPH_MODULES[name]()
+    compiled, graphs = counting_compiler(module)
+    for n in (20, 2, 4, 5, 50):
+        inputs = cloud(n, False)
+        assert_close(compiled(*inputs), module(*inputs))
+    assert len(graphs) == 1
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(
+    sizes=st.lists(st.integers(0, 12), min_size=1, max_size=3),
+    share=st.sampled_from([0.2, 0.7, 1]),
+    fault=st.sampled_from([nan, inf, -inf]),
+    k=st.integers(1, 6),
+    cosine=st.booleans(),
+    loop=st.booleans(),
+)
+def test_points_that_are_not_finite_get_no_edges(sizes, share, fault, k, cosine, loop):
+    x, y = torch.randn(2, sum(sizes), 3, dtype=torch.float64)
+    batch, score = ids(sizes) if len(sizes) > 1 else None, "cosine" if cosine else "l2"
+    good_x, good_y = torch.rand(2, sum(sizes)) >= share
+    bad_x, bad_y = x.clone(), y.clone()
+    bad_x[~good_x, 1] = bad_y[~good_y, 0] = fault
+    wanted = dense_edges(y, x, k, score, batch=batch, attn_mask=good_y[:, None] & good_x)
+    assert torch.equal(gk.knn(bad_x, bad_y, k, batch, batch, cosine), wanted)
+    options = {"batch": batch, "attn_mask": good_x[:, None] & good_x, "exclude_self": not loop}
+    wanted = dense_edges(x, x, k, score, **options).flip(0)
+    assert torch.equal(gk.knn_graph(bad_x, k, batch, loop, cosine=cosine), wanted)
+
+
+@pytest.mark.parametrize("fault", [nan, inf])
+def test_a_few_bad_points_leave_the_others_as_they_were(fault):
+    x, good = torch.randn(1000, 3), torch.arange(1000) % 250 != 7
+    x[~good] = fault
+    wanted = good.nonzero()[:, 0][gk.knn_graph(x[good], 4)]
+    assert torch.equal(KNNGraph(4)(Data(pos=x)).edge_index, wanted)
+    conv = DynamicEdgeConv(MLP([6, 5, 4]), 4).double()
+    x = x.double()
+    assert conv(x)[~good].isnan().all()
+    outs = conv(x)[good], conv((x, x[good])), conv(x[good])
+    grads = [torch.autograd.grad(out.sum(), [*conv.parameters()]) for out in outs]
+    assert_close(outs[:2], (outs[2],) * 2)
+    assert_close(grads[:2], [grads[2]] * 2)
+
+
+def test_meta_tensors_and_a_graph_with_no_edges_in_a_trace():
+    assert gk.knn_graph(torch.empty(9, 3, device="meta"), 4).shape == (2, 36)
+    compiled = torch.compile(gk.knn_graph, fullgraph=True, backend="aot_eager")
+    assert compiled(torch.randn(3, 2), 4, torch.arange(3)).shape == (2, 0)
 
 
 def test_knn_graph_transform():

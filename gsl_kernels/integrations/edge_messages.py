@@ -13,14 +13,13 @@ from torch_geometric.nn import MLP, Linear
 
 from ..backends.contracts import Edges
 from ..backends.dtypes import accumulator, cast
+from ..ops.knn import all_finite
 from ..primitives.checks import autocast_dtype
 from ..primitives.edges import aggregate
-from ._attend import can_inspect
+from ..primitives.registration import can_wait_for, has_values
 
 MAX_LOSS = 256
 """The shortcut rounds relative to the points, not their offsets. It may lose this factor."""
-COORDINATES = 8
-"""Up to this many features are taken to be coordinates, which may lie far from the origin."""
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -54,8 +53,7 @@ def _sum_of_ends(source: Tensor, target: Tensor, edges: Tensor, backend: str) ->
 
 
 def _keeps_offsets(source: Tensor, target: Tensor, edges: Tensor) -> bool:
-    if not can_inspect(source):
-        return source.shape[1] > COORDINATES
+    """Whether the offsets between neighbours are large enough to survive the shortcut."""
     # An even spread would keep meeting the same neighbour of each point, such as the point itself.
     spread = torch.linspace(0, 1, min(edges.shape[1], 1024), dtype=torch.float64).square()
     j, i = edges[:, (spread * (edges.shape[1] - 1)).long()]
@@ -70,7 +68,9 @@ def edge_messages(
     d = source.shape[1]
     # In half precision, the difference of two rounded products would lose the neighbours' offsets.
     exact = source.dtype == target.dtype == accumulator(source.dtype) and not autocast_dtype(source)
-    parts = _split(network) if exact and _keeps_offsets(source, target, edges) else None
+    # A point that is not finite has no edges, but 0·NaN would reach the first layer's gradient.
+    safe = all(has_values(x) and can_wait_for(x) and all_finite(x) for x in (source, target))
+    parts = _split(network) if exact and safe and _keeps_offsets(source, target, edges) else None
     if parts is None or parts[0].weight.shape[1] != 2 * d:
         source, target = pad(source, (d, 0)), torch.cat((target, -target), 1)
         return network(_sum_of_ends(source, target, edges, backend))
