@@ -188,15 +188,15 @@ class DGSLN(Stack):
         if self.settings.pooling == "global":  # pool all the layers' outputs, side by side
             for depth in range(len(self.convs)):
                 state = self.convolve(depth, state)
-                outputs.append(state.x.relu_())
+                outputs.append(state.x)
             x, layout, *_ = self.pools[0].keep(state._replace(x=torch.cat(outputs, 1)))
             return self.read_out(x, layout), state.regularizer, state.graph
         state = first = self.convolve(0, state)  # pool after each layer, and sum the readouts
         for depth in range(1, len(self.convs)):
-            state = self.pools[depth - 1].step(state, self.regularizing, relu=True)
+            state = self.pools[depth - 1].step(state, self.regularizing)
             outputs.append(self.read_out(state.x, state.layout))
             state = self.convolve(depth, state)
-        x, layout, *_ = self.pools[-1].keep(state, relu=True)
+        x, layout, *_ = self.pools[-1].keep(state)
         return sum(outputs, self.read_out(x, layout)), state.regularizer, first.graph
 
 

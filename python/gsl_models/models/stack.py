@@ -103,25 +103,25 @@ class Stack(Model):
             summary, regularizer, graph = self.summarize(state)
             return Output(self.head(summary), regularizer, graph, summary)
         for depth in range(len(self.convs)):
-            hidden = nn.functional.leaky_relu_(state.x) if depth else state.x
-            state = self.convolve(depth, state._replace(x=hidden), self.settings.dropout)
+            hidden, state = state.x, self.convolve(depth, state, self.settings.dropout)
         return Output(state.x, state.regularizer + self.disagreement(state), state.graph, hidden)
 
     def summarize(self, state: State) -> tuple[Tensor, Tensor | float, gk.Graph]:
         """A vector for each graph, the regulariser, and the last graph over all the nodes."""
         for depth in range(len(self.convs)):
             state = self.convolve(depth, state)
-            state.x.relu_()
         return self.read_out(state.x, state.layout), state.regularizer, state.graph
 
     def convolve(self, depth: int, state: State, p: float = 0.0) -> State:
-        """Layer `depth` up to its activation, with dropout of rate `p` on its input."""
+        """Layer `depth` and its activation, with dropout of rate `p` on its input."""
         dropped = state._replace(x=dropout(state.x, p, self.training))
         after = self.convs[depth].step(dropped, self.regularizing)
         if depth == len(self.norms):  # a node task's logits
             return after
         x = self.norms[depth](after.x)
-        return after._replace(x=x + state.x if self.settings.residual and depth else x)
+        x = x + state.x if self.settings.residual and depth else x
+        activate = nn.functional.leaky_relu_ if self.shape.level == "node" else torch.relu_
+        return after._replace(x=activate(x))
 
     def read_out(self, x: Tensor, layout: Layout) -> Tensor:
         """`[graphs, 2 * width]`: each graph's mean or sum, beside its maximum (Eq. 19)."""
