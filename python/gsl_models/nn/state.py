@@ -96,13 +96,9 @@ class Layout:
         """The mean over each graph's nodes, then over graphs. `values` belong to `rows`, or all."""
         if self.batch is None:
             return values.sum() / max(len(values), 1)
-
-        def divisors() -> Tensor:
-            ids = self.graph_ids if rows is None else self.graph_ids.index_select(0, rows)
-            sizes = self.sizes if rows is None else torch.bincount(ids)
-            return (sizes * sizes.count_nonzero()).index_select(0, ids)
-
-        return (values / self.cached("mean", divisors, rows)).sum()
+        ids = self.batch if rows is None else self.batch.index_select(0, rows)
+        sizes = self.sizes if rows is None else torch.bincount(ids)
+        return (values / sizes.index_select(0, ids)).sum() / sizes.count_nonzero().clamp_min(1)
 
 
 class State(NamedTuple):
