@@ -35,8 +35,8 @@ if TYPE_CHECKING:
     from .models import DGSLN, GCN, IDGL
     from .models.settings import Settings
     from .nn import GraphLearner, GSLConv, GSLPool, Regularizer, WithLearnedGraph
-    from .tables import fit_table
-    from .training import Checkpoint, Result, fit, load
+    from .tables import fit_table, load
+    from .training import Checkpoint, Result, fit
     from .training.convergence import convergence
 
 _NAMES = {
@@ -44,8 +44,8 @@ _NAMES = {
     ".models": ("DGSLN", "GCN", "IDGL"),
     ".nn": ("GraphLearner", "GSLConv", "GSLPool", "Regularizer", "WithLearnedGraph"),
     ".models.settings": ("Settings",),
-    ".tables": ("fit_table",),
-    ".training": ("Checkpoint", "Result", "fit", "load"),
+    ".tables": ("fit_table", "load"),
+    ".training": ("Checkpoint", "Result", "fit"),
     ".training.convergence": ("convergence",),
 }
 

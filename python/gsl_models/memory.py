@@ -22,6 +22,10 @@ def keep_freed_memory() -> None:
 
     By default it hands a training step's buffers back to the system, and the next step pays a
     page fault for every 4 kB of them.
+
+    Example:
+        >>> from gsl_models.memory import keep_freed_memory
+        >>> keep_freed_memory()  # doctest: +SKIP
     """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
     if mallopt is not None:

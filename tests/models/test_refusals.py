@@ -157,6 +157,13 @@ def test_arguments_that_a_layer_would_ignore():
         gm.GraphLearner(4, ties="all", sparsifier="dense")
 
 
+def test_a_checkpoint_of_the_same_nodes_in_other_graphs(tmp_path):
+    data, checkpoint = communities(), [gm.Checkpoint(tmp_path / "run")]
+    fit("dgsln", data, callbacks=checkpoint)
+    with pytest.raises(ValueError, match="other data"):
+        fit("dgsln", data.update({"batch": torch.arange(90) // 45}), callbacks=checkpoint)
+
+
 def test_a_cpu_model_reseeds_no_accelerator(monkeypatch, tmp_path):
     seeds = []
     monkeypatch.setattr(torch.cuda, "manual_seed_all", seeds.append)

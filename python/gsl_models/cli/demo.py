@@ -63,6 +63,7 @@ def _learn(args: argparse.Namespace) -> Tensor:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Runs `gslk demo`."""
     x = _learn(args).requires_grad_()
     print(f"\nTop-{K} attention over the images, forward and backward, on the CPU")
     times = []

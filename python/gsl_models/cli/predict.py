@@ -5,8 +5,7 @@ import sys
 from pathlib import Path
 
 from ..data.files import atomic_write, check_outputs
-from ..tables import TableResult
-from ..training import load
+from ..tables import TableResult, load
 from ..training.result import MODEL_FILE
 from .parser import READING_OPTIONS
 

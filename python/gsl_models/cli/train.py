@@ -70,6 +70,7 @@ def evaluate(args: argparse.Namespace, shared: bool = False, **options: Any) -> 
 
 
 def show(report: dict[str, Any], as_json: bool) -> None:
+    """Prints the report of `evaluate`."""
     if as_json:
         print(json.dumps(report))
         return
@@ -85,6 +86,7 @@ def show(report: dict[str, Any], as_json: bool) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Runs `gslk train`, alone or as one of the processes of `torchrun`."""
     if not distributed.launched():
         show(evaluate(args), args.json)
         return

@@ -1,19 +1,8 @@
 """Data sets by name, their splits, and batches of graphs. Importing a module registers its own."""
 
-from . import citation, corpora, tabular, tu
+from . import citation, corpora, tabular, tu  # noqa: F401
 from .graphs import GraphSet
 from .registry import DATASETS, Benchmark, load_dataset, register_dataset
 from .splits import Split
 
-__all__ = [
-    "DATASETS",
-    "Benchmark",
-    "GraphSet",
-    "Split",
-    "citation",
-    "corpora",
-    "load_dataset",
-    "register_dataset",
-    "tabular",
-    "tu",
-]
+__all__ = ["DATASETS", "Benchmark", "GraphSet", "Split", "load_dataset", "register_dataset"]

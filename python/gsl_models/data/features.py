@@ -48,7 +48,7 @@ def to_faster_layout(x: Tensor) -> Tensor:
 
 
 def with_values(x: Tensor, values: Tensor) -> Tensor:
-    """The CSR matrix with the pattern of `x` and other values."""
+    """The CSR matrix that has its entries where `x` does, with other `values`."""
     return torch.sparse_csr_tensor(
         x.crow_indices(), x.col_indices(), values, x.shape, check_invariants=False
     )

@@ -68,14 +68,30 @@ def _ranges(ptr: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 @dataclass(eq=False)
 class GraphSet:
+    """A data set of graphs in a few flat tensors, so that making a batch is quick.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from gsl_models.data import GraphSet
+        >>> graphs = GraphSet.of([Data(torch.ones(size, 4)) for size in (2, 3, 1)])
+        >>> graphs.batch(torch.tensor([2, 0])).batch.tolist()
+        [0, 1, 1]
+    """
+
     x: Tensor
+    """`[nodes, features]` of all the graphs, or `[nodes]` token ids."""
     node_ptr: Tensor
+    """`[graphs + 1]`: each graph's first row of `x`, and then the number of rows."""
     edge_index: Tensor
-    """Numbered within each graph."""
+    """`[2, edges]`, with the nodes numbered within each graph."""
     edge_ptr: Tensor
+    """`[graphs + 1]`: each graph's first edge, and then the number of edges."""
     edge_weight: Tensor | None = None
     y: Tensor | None = None
+    """`[graphs]` or `[graphs, targets]`."""
     extras: dict[str, Any] = field(default_factory=dict)
+    """What a model needs beside the graphs, such as word vectors."""
 
     @staticmethod
     def of(dataset: Any, labels: bool = True) -> "GraphSet":

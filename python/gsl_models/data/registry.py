@@ -14,7 +14,14 @@ from .splits import Split
 
 @dataclass(eq=False)
 class Benchmark:
-    """A data set, and the way it is split for evaluation."""
+    """A data set, and the way it is split for evaluation.
+
+    Example:
+        >>> from gsl_models.data import load_dataset
+        >>> wine = load_dataset("Wine")
+        >>> [len(part) for part in wine.split_of(seed=0)]
+        [10, 20, 148]
+    """
 
     name: str
     data: Data | GraphSet
@@ -39,11 +46,36 @@ OTHERS = "*"
 
 
 def register_dataset(loader: Loader, *names: str) -> None:
+    """Has `load_dataset` call `loader(name, root)` for each of `names`.
+
+    Example:
+        >>> from torch_geometric.datasets import KarateClub
+        >>> from gsl_models.data import DATASETS, Benchmark, load_dataset, register_dataset
+        >>> register_dataset(lambda name, root: Benchmark(name, KarateClub()[0]), "Karate")
+        >>> load_dataset("karate").data.num_nodes
+        34
+        >>> del DATASETS["Karate"]
+    """
     DATASETS.update(dict.fromkeys(names, loader))
 
 
 def load_dataset(name: str, root: str | Path = "data", **options: Any) -> Benchmark:
-    """The data set `name`, in any letter case. PyG's loaders download what `root` lacks."""
+    """A public data set by name.
+
+    Args:
+        name: Such as "Cora", "Wine" or "PROTEINS", in any letter case.
+        root: The folder that holds all data sets. PyG's loaders download what it lacks.
+        **options: `attributes=False` for a TU data set, or `vectors` for text.
+
+    Returns:
+        The data, with its usual splits.
+
+    Example:
+        >>> from gsl_models.data import load_dataset
+        >>> wine = load_dataset("Wine")
+        >>> wine.data.x.shape
+        torch.Size([178, 13])
+    """
     name = {known.lower(): known for known in DATASETS}.get(name.lower(), name)
     loader = DATASETS.get(name, DATASETS[OTHERS])
     for option in options:

@@ -10,7 +10,14 @@ from torch_geometric.data import Data
 
 
 class Split(NamedTuple):
-    """Indices of nodes, or of graphs."""
+    """The indices of the training, validation and test examples: nodes, or graphs.
+
+    Example:
+        >>> import torch
+        >>> from gsl_models.data import Split
+        >>> Split(*torch.arange(10).split([6, 2, 2])).val
+        tensor([6, 7])
+    """
 
     train: Tensor
     val: Tensor

@@ -33,11 +33,24 @@ def vocabulary(
     size: int = 10_000,
     min_count: int = 10,
 ) -> dict[str, Any]:
-    """The `size` commonest `words` of the training texts, and their `vectors`.
+    """The commonest words of the training texts, and their vectors.
 
     Args:
+        texts: The training texts only.
         vectors: A GloVe-format file, or the name or folder of a Hugging Face model.
+        size: The most words to keep.
         min_count: Rarer words are left out. All those share word 0, whose vector is zero.
+
+    Returns:
+        A dict of the list `"words"`, and of `"vectors"`, `[words, width]`.
+
+    Example:
+        >>> import pathlib, tempfile, gsl_models as gm
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     glove = pathlib.Path(folder, "glove.txt")
+        ...     _ = glove.write_text("cat 0.5 -1.0")
+        ...     gm.vocabulary(["Cat, cat dog"], glove, min_count=2)["words"]
+        ['<unk>', 'cat']
     """
     counts = Counter(token for text in _checked(texts) for token in tokenize(text))
     words = [word for word, count in counts.most_common(size) if count >= min_count]
@@ -50,11 +63,21 @@ def vocabulary(
 def documents(
     texts: Iterable[str], vocabulary: Mapping[str, Any], y: Tensor | Sequence[float] | None = None
 ) -> GraphSet:
-    """A data set for `fit` or `predict`. An empty text counts as one unknown word.
+    """Turns texts into a data set for `fit` or `predict`: a graph for each, a node for each token.
 
     Args:
+        texts: Only the first 1,000 tokens of each are read. An empty one is one unknown word.
         vocabulary: What `vocabulary` returned, which a model keeps as `model.shape.extras`.
         y: A class or a target for each text.
+
+    Returns:
+        Graphs with no edges, whose `x` holds token ids.
+
+    Example:
+        >>> import torch, gsl_models as gm
+        >>> words = {"words": ["<unk>", "cat", "dog"], "vectors": torch.randn(3, 4)}
+        >>> gm.documents(["The cat", "dog"], words, y=[0, 1]).x
+        tensor([0, 1, 2])
     """
     index = {word: i for i, word in enumerate(vocabulary["words"])}
     ids = [np.array([index.get(t, 0) for t in tokenize(text)] or [0]) for text in _checked(texts)]

@@ -16,11 +16,19 @@ from .settings import Settings, Shape
 
 @dataclass
 class Output:
-    """The result of a forward pass. A model may subclass it to carry more to its `loss`."""
+    """The result of a forward pass. A model may subclass it to carry more to its `loss`.
+
+    Example:
+        >>> import torch
+        >>> from gsl_models.models import Output
+        >>> Output(torch.zeros(5, 3)).regularizer
+        0.0
+    """
 
     logits: Tensor
-    """A row for each node or each graph; the predictions themselves under regression."""
+    """`[nodes or graphs, outputs]`; under regression, the predictions themselves."""
     regularizer: Tensor | float = 0.0
+    """The scalar that is added to the task loss."""
     graph: gk.Graph | None = None
     """The last graph that the model used over all of the input's nodes."""
     embedding: Tensor | None = None
@@ -32,7 +40,27 @@ Criterion = Callable[[Tensor], Tensor]
 
 
 class Model(nn.Module):
-    """Base class of the models. A subclass implements `run`."""
+    """Base class of the models. A subclass implements `run`.
+
+    Args:
+        shape: The sizes of the data.
+        settings: An instance of the model's own subclass of `Settings`.
+
+    Example:
+        >>> import torch, gsl_models as gm
+        >>> from torch_geometric.data import Data
+        >>> from gsl_models.models import Model, Output, Shape
+        >>> class Linear(Model):
+        ...     def __init__(self, shape, settings):
+        ...         super().__init__(shape, settings)
+        ...         self.layer = torch.nn.Linear(shape.features, shape.outputs)
+        ...
+        ...     def run(self, state):
+        ...         return Output(self.layer(state.graph @ state.x))
+        >>> model = Linear(Shape(features=4, outputs=2), gm.Settings())
+        >>> model(Data(torch.randn(3, 4), torch.tensor([[0, 1], [1, 2]]))).logits.shape
+        torch.Size([3, 2])
+    """
 
     _probe: Tensor
     warmup_epochs = 0
@@ -103,6 +131,7 @@ class Model(nn.Module):
         return output
 
     def run(self, state: State) -> Output:
+        """The forward pass on prepared data."""
         raise NotImplementedError
 
     def loss(self, output: Output, criterion: Criterion) -> Tensor:
@@ -113,6 +142,7 @@ class Model(nn.Module):
         """Called before each epoch, from 0."""
 
     def make_optimizer(self) -> torch.optim.Optimizer:
+        """Adam, over the parameters that need gradients."""
         settings, fused = self.settings, self.device.type in ("cpu", "cuda")
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         return torch.optim.Adam(

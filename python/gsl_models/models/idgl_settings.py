@@ -9,6 +9,14 @@ from .settings import Shape, Unused, bounded, needs
 
 @dataclass(frozen=True)
 class IDGLSettings(KNNSettings):
+    """The settings of `idgl` and `idgl-anchor`. Greek letters are the paper's symbols.
+
+    Example:
+        >>> from gsl_models.models import IDGLSettings
+        >>> IDGLSettings(epsilon=0.3, heads=1).iterations
+        10
+    """
+
     skip: float = bounded(0.8, 0, 1)
     """λ: the share of the initial graph."""
     update: float = bounded(0.1, 0, 1)

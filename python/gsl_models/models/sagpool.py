@@ -18,10 +18,15 @@ from .stack import PoolSettings, head, layer_widths
 
 @dataclass(frozen=True)
 class SAGPoolSettings(PoolSettings):
+    """The settings of `sagpool-g` and `sagpool-h`."""
+
     pooling: Literal["global", "hierarchical"] = "hierarchical"
+    """Pool once, on all the layers' outputs side by side, or after each layer."""
 
 
 class SAGPool(Model):
+    """GCN layers with self-attention pooling, for graph tasks."""
+
     def __init__(self, shape: Shape, settings: SAGPoolSettings) -> None:
         super().__init__(shape, settings)
         self.hierarchical = settings.pooling == "hierarchical"

@@ -20,7 +20,10 @@ def bounded(default: Any, low: float = 0, high: float = inf) -> Any:
 
 
 def added(default: Any, low: float = -inf, high: float = inf) -> Any:
-    """A field that is newer than format version 1. Its default must behave as its absence did."""
+    """A field that older checkpoints lack, so `identity` omits it at its default.
+
+    That default must give the behaviour that the model had without the field.
+    """
     return field(default=default, metadata={"range": (low, high), "added": True})
 
 
@@ -34,12 +37,20 @@ def needs(met: object, what: str, *names: str) -> Unused:
 
 @dataclass(frozen=True)
 class Shape:
-    """What a model must know of its data to be built. It is saved, so it holds plain values."""
+    """What a model must know of its data to be built. It is saved, so it holds plain values.
+
+    Example:
+        >>> from gsl_models.models import Shape
+        >>> Shape(features=1433, outputs=7).level
+        'node'
+    """
 
     features: int
+    """The columns of `x`."""
     outputs: int
     """Classes, or regression targets."""
     level: Literal["node", "graph"] = "node"
+    """Whether each node gets a prediction, or each graph."""
     regression: bool = False
     has_edges: bool = True
     num_nodes: int | None = None
@@ -70,23 +81,41 @@ def _plain(name: str, value: Any, hint: Any) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
-    """How to train. Each model subclasses it with fields of type int, float, bool, str, `Literal`
-    or a union of the plain ones with None."""
+    """The settings that every model has. `fit` takes them as keywords.
+
+    A model subclasses it with fields of type int, float, bool, str, `Literal`, or a union of the
+    plain ones with None. Values are checked when an instance is made.
+
+    Example:
+        >>> import gsl_models as gm
+        >>> gm.Settings(dropout=2)
+        Traceback (most recent call last):
+        ValueError: dropout must be between 0 and 1, got 2.0
+    """
 
     preset: str = ""
     """Names of presets, separated by commas; later ones win."""
     hidden: int = bounded(16, 1)
+    """The width of the hidden layers."""
     dropout: float = bounded(0.5, 0, 1)
+    """The dropout rate."""
     epochs: int = bounded(200, 1)
+    """The most epochs to train."""
     patience: int = bounded(100, 1)
     """Epochs without a better `monitor` before training stops."""
     monitor: Literal["score", "loss", "objective"] = "score"
     """The validation figure that picks the epoch: the score, the task loss, or the whole loss."""
     lr: float = bounded(0.01)
+    """Adam's learning rate."""
     weight_decay: float = bounded(5e-4)
+    """Adam's L2 penalty on the parameters."""
     batch_size: int = bounded(128, 1)
+    """The graphs in a batch of a graph task."""
     task: Literal["auto", "classification", "regression"] = "auto"
+    """By default, integer labels are classes and floats are regressed."""
     scaling: Literal["auto", "none", "rows", "standard"] = "auto"
+    """How features are scaled. "auto" z-scores quantities, and keeps the zeros of one-hot columns
+    and word counts; "rows" divides each row by its L1 norm; "standard" z-scores every column."""
     delete_edges: float = bounded(0.0, 0, 1)
     """The fraction of the given edges to delete at random before training."""
     add_edges: float = bounded(0.0)

@@ -36,7 +36,13 @@ class PoolSettings(LayerSettings):
 
 @dataclass(frozen=True)
 class StackSettings(LayerSettings):
-    """The settings of `gcn`, which DGSLN shares."""
+    """The settings of `gcn`, which DGSLN shares.
+
+    Example:
+        >>> from gsl_models.models import StackSettings
+        >>> StackSettings(layers=3, residual=True).norm
+        'none'
+    """
 
     norm: Literal["none", "layer", "batch"] = added("none")
     """The normalisation after each hidden convolution."""

@@ -19,21 +19,26 @@ from .settings import Settings, Shape, Unused, bounded, needs
 
 @dataclass(frozen=True)
 class TopKSettings(Settings):
+    """The settings of `topk`."""
+
     k: int = bounded(10, 1)
+    """The neighbours of each node."""
     scale: float = bounded(3.0)
-    """A factor on the scores, which are squared distances over their mean in the row."""
+    """A factor on the scores, which are minus the squared distances, over their row's mean."""
     reselect: int = bounded(10, 1)
     """Epochs between searches for neighbours. In between, the same ones are scored again."""
     steps: int = bounded(6)
+    """How many times the outputs are spread over the graph."""
     teleport: float = bounded(0.3, 0, 1)
     """The share of a node's own output in each step of spreading."""
     gate: float = bounded(0.1)
     """The starting weight of the learned graph beside given edges, whose weight starts at 1."""
     input_dropout: float = bounded(0.1, 0, 1)
+    """The dropout rate on the features; `dropout` is for the hidden layer."""
     node_dropout: float = bounded(0.2, 0, 1)
     """The chance that a node's own output is hidden, so that its neighbours must predict it."""
     consistency: float = bounded(1.0)
-    """The weight of the term that draws the network towards the spread classes, on all nodes."""
+    """The weight of a loss that pulls each node's own output towards its output after spreading."""
     warmup: int = bounded(40)
     """Epochs over which that weight rises from 0."""
 
@@ -106,13 +111,13 @@ class TopKModel(Model):
         x, indices = state.x * self.metric.exp(), self._neighbours(state, keys)
         padding = indices < 0
         scores = gk.edge_scores(x, x, indices, "l2").masked_fill(padding, 0)
-        width = 1e-6 - scores.sum(1, keepdim=True) / (~padding).sum(1, keepdim=True).clamp_min(1)
-        scores = (scores * (self.settings.scale / width)).masked_fill(padding, -inf)
+        neighbours = (~padding).sum(1, keepdim=True).clamp_min(1)
+        mean_distance = 1e-6 - scores.sum(1, keepdim=True) / neighbours
+        scores = (scores * (self.settings.scale / mean_distance)).masked_fill(padding, -inf)
         chosen = gk.TopK(scores, indices, None, (n, n)).softmax()
-        mutual = chosen
-        if keys < n:
-            mutual = chosen.scale((torch.arange(n, device=x.device) < keys).to(x))
-        graph = chosen + mutual.T
+        # Edges also run backwards, except from nodes that may not be neighbours.
+        returned = chosen.scale((torch.arange(n).to(indices) < keys).to(x)) if keys < n else chosen
+        graph = chosen + returned.T
         if self.fusion is not None:
             graph = self.fusion(graph, state.graph, x)
         return _row_normalized(graph)

@@ -51,6 +51,7 @@ class Fusion(nn.Module):
         return learned * self.start, given
 
     def forward(self, learned: gk.Graph, given: gk.Graph, x: Tensor) -> gk.Graph:
+        """The fused graph. `x` is `[nodes, channels]`, for the gates that depend on a node."""
         if self.kind == "learned":
             return learned
         if self.kind == "average":

@@ -16,7 +16,7 @@ from .learner import GraphLearner
 from .state import identity_graph
 
 
-class _Weigher:
+class _WeightHooks:
     """The hooks that make one layer use the weights."""
 
     def __init__(self, layer: MessagePassing, edges: Tensor, weights: Tensor, size: int) -> None:
@@ -33,29 +33,27 @@ class _Weigher:
             weights = weights * (torch.bincount(edges[1], minlength=size) / total)[edges[1]]
         self.edges, self.weights = edges, weights
         self.factor: Tensor | None = None
-        self.used = False
+        self.layer_ran = False
 
     def before_forward(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
         call = self.signature.bind(*args, **kwargs)
-        self.passed = False
+        self.has_weights = False
         if call.arguments.get("edge_index") is not self.given:
-            self.passed = call.arguments.get("edge_weight") is not None
+            self.has_weights = call.arguments.get("edge_weight") is not None
             return None
         if call.arguments.get("edge_attr") is not None:
             raise ValueError("edge_attr cannot be used with a learned graph, whose edges change")
         call.arguments["edge_index"] = self.edges
         if self.takes_weights:
-            call.arguments["edge_weight"], self.passed = self.weights, True
+            call.arguments["edge_weight"], self.has_weights = self.weights, True
         return call.args, call.kwargs
 
     def before_propagate(self, _: nn.Module, inputs: Any) -> None:
-        edges, self.used = inputs[0], True
-        if self.passed:
+        edges, self.layer_ran = inputs[0], True
+        if self.has_weights:  # the layer applies them itself
             self.factor = None
-        elif edges is self.edges:
-            self.factor = self.weights
         else:
-            self.factor = self._look_up(edges)
+            self.factor = self.weights if edges is self.edges else self._look_up(edges)
 
     def after_message(self, layer: MessagePassing, _: Any, message: Tensor) -> Tensor | None:
         if self.factor is None:
@@ -84,21 +82,36 @@ def weighted_messages(
 
     A layer with an `edge_weight` argument receives it; any other has its messages scaled, and a
     mean becomes the weighted mean. The layers must keep the numbering of the nodes.
+
+    Args:
+        model: A PyG layer, or a module that holds some.
+        edge_index: `[2, edges]`.
+        edge_weight: `[edges]`.
+        num_nodes: The number of nodes.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.nn import SimpleConv
+        >>> from gsl_models.nn import weighted_messages
+        >>> conv, edge_index = SimpleConv(), torch.tensor([[0], [1]])
+        >>> with weighted_messages(conv, edge_index, torch.tensor([0.5]), 2):
+        ...     conv(torch.ones(2, 1), edge_index).tolist()
+        [[0.0], [0.5]]
     """
-    weighers = []
-    with ExitStack() as hooks:
+    all_hooks = []
+    with ExitStack() as handles:
         for layer in model.modules():
             if isinstance(layer, MessagePassing):
-                weigher = _Weigher(layer, edge_index, edge_weight, num_nodes)
-                weighers.append(weigher)
+                hooks = _WeightHooks(layer, edge_index, edge_weight, num_nodes)
+                all_hooks.append(hooks)
                 for handle in (
-                    layer.register_forward_pre_hook(weigher.before_forward, with_kwargs=True),
-                    layer.register_propagate_forward_pre_hook(weigher.before_propagate),
-                    layer.register_message_forward_hook(weigher.after_message),
+                    layer.register_forward_pre_hook(hooks.before_forward, with_kwargs=True),
+                    layer.register_propagate_forward_pre_hook(hooks.before_propagate),
+                    layer.register_message_forward_hook(hooks.after_message),
                 ):
-                    hooks.enter_context(handle)
+                    handles.enter_context(handle)
         yield
-    if not any(weigher.used for weigher in weighers):
+    if not any(hooks.layer_ran for hooks in all_hooks):
         raise ValueError(
             f"{type(model).__name__} ran no PyG MessagePassing layer, so the learned graph would "
             "get no gradient"
@@ -106,7 +119,22 @@ def weighted_messages(
 
 
 class WithLearnedGraph(nn.Module):
-    """A PyG model, called as `model(x, edge_index, ...)`, on the graph that `learner` gives it."""
+    """Puts a learned graph in front of a PyG model, with gradients through its edge weights.
+
+    Args:
+        learner: Makes the graph.
+        model: Called as `model(x, edge_index)`, with `batch` if it takes one. Its layers must keep
+            the numbering of the nodes, and use neither `edge_attr` nor `cached=True`.
+
+    Example:
+        >>> import torch, gsl_models as gm
+        >>> from torch_geometric.nn import GraphSAGE
+        >>> learner = gm.GraphLearner(8, k=3, score="cosine", projection=4)
+        >>> model = gm.WithLearnedGraph(learner, GraphSAGE(8, 16, num_layers=2, out_channels=3))
+        >>> logits, loss = model(torch.randn(10, 8), torch.randint(10, (2, 30)))
+        >>> logits.shape
+        torch.Size([10, 3])
+    """
 
     def __init__(self, learner: GraphLearner, model: nn.Module) -> None:
         super().__init__()
@@ -121,7 +149,18 @@ class WithLearnedGraph(nn.Module):
         batch: Tensor | None = None,
         **kwargs: Any,
     ) -> tuple[Any, Tensor]:
-        """The model's output, and the term to add to the loss."""
+        """Learns the graph, and runs the model on it.
+
+        Args:
+            x: `[nodes, features]`.
+            edge_index: `[2, edges]`, the given graph, if there is one.
+            edge_weight: `[edges]`; ones by default.
+            batch: `[nodes]`, the sorted graph id of each node.
+            **kwargs: Passed on to the model.
+
+        Returns:
+            The model's output, and the scalar to add to the loss.
+        """
         edges, weights, regularizer = self.learner(x, edge_index, edge_weight, batch)
         if self.takes_batch:
             kwargs["batch"] = batch

@@ -15,7 +15,7 @@ from .state import Layout, State
 
 
 def _sort_key(score: Tensor) -> Tensor:
-    """Integers below 2³¹ in size, ordered as `score` is."""
+    """Integers between -2³¹ and 2³¹ that sort as `score` does."""
     if score.dtype != torch.float32:
         return score.unique(return_inverse=True)[1]
     bits = score.view(torch.int32)  # a sign and a magnitude
@@ -23,7 +23,11 @@ def _sort_key(score: Tensor) -> Tensor:
 
 
 def best_nodes(score: Tensor, ratio: int | float, layout: Layout) -> tuple[Tensor, Layout]:
-    """Each graph's best nodes, best first and ties to the lower index, and their layout."""
+    """The nodes of highest `score` in each graph, and their layout.
+
+    `ratio` is a count or a fraction of each graph. The best come first, and ties go to the lower
+    index.
+    """
     counts, ids = sample_sizes(layout.sizes, ratio), layout.graph_ids
     # One sort of integers, by graph and then by score, is ten times faster than a sort by each.
     order = torch.sub(ids << 32, _sort_key(score.detach())).argsort(stable=True)

@@ -7,8 +7,8 @@ from ..data.features import dropout
 from .segments import positions
 from .state import Layout
 
-STILL_READING = 0.7
-"""The LSTM's batch is narrowed once only this share of its documents has words left."""
+SHRINK_AT = 0.7
+"""The LSTM drops the finished documents from its batch when only this share is unfinished."""
 
 
 class TextEncoder(nn.Module):
@@ -27,42 +27,42 @@ class TextEncoder(nn.Module):
         self.dropout = dropout
 
     def forward(self, tokens: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
-        """E and H, each after dropout, with a row for each token."""
+        """E and H, each after dropout, with a row for each of the `[nodes]` token ids."""
         words = dropout(nn.functional.embedding(tokens, self.vectors), self.dropout, self.training)
         sizes, order = layout.sizes.sort(descending=True)
-        stretches = _stretches(sizes.tolist())
-        steps, widths = sizes.new_tensor(stretches).T
+        chunks = _chunks(sizes.tolist())
+        steps, widths = sizes.new_tensor(chunks).T
         widths = widths.repeat_interleave(steps)
         starts, column = widths.cumsum(0) - widths, order.argsort()[layout.graph_ids]
-        ahead, states = positions(layout), []
-        behind = layout.sizes[layout.graph_ids] - 1 - ahead
-        for lstm, step in zip(self.directions, (ahead, behind), strict=True):
-            states.append(_read(lstm, words, starts[step] + column, stretches))
+        from_start, states = positions(layout), []
+        from_end = layout.sizes[layout.graph_ids] - 1 - from_start
+        for lstm, step in zip(self.directions, (from_start, from_end), strict=True):
+            states.append(_run_lstm(lstm, words, starts[step] + column, chunks))
         return words, dropout(torch.cat(states, 1), self.dropout, self.training)
 
 
-def _stretches(sizes: list[int]) -> list[tuple[int, int]]:
-    """`(steps, documents)` for each call of the LSTM, which drops the documents that have ended.
+def _chunks(sizes: list[int]) -> list[tuple[int, int]]:
+    """Cuts time into chunks, each one call of the LSTM on the documents that have not ended.
 
-    `sizes` descends.
+    Returns `(steps, documents)` for each chunk. `sizes`, the documents' lengths, must descend.
     """
-    stretches, start, width = [], 0, len(sizes)
+    chunks, start, width = [], 0, len(sizes)
     while width:
-        rest = int(width * STILL_READING)
+        rest = int(width * SHRINK_AT)
         if sizes[rest] > start:
-            stretches.append((sizes[rest] - start, width))
+            chunks.append((sizes[rest] - start, width))
         start, width = sizes[rest], rest
-    return stretches
+    return chunks
 
 
-def _read(
-    lstm: nn.Module, words: Tensor, slots: Tensor, stretches: list[tuple[int, int]]
+def _run_lstm(
+    lstm: nn.Module, words: Tensor, slots: Tensor, chunks: list[tuple[int, int]]
 ) -> Tensor:
-    """The state at each word. `slots` are their rows in the stretches, laid end to end."""
-    lengths = [steps * width for steps, width in stretches]
+    """The LSTM's state at each word. `slots` are the words' rows in the flattened chunks."""
+    lengths = [steps * width for steps, width in chunks]
     padded = words.new_zeros(sum(lengths), words.shape[1]).index_copy_(0, slots, words)
     states, memory = [], None
-    for rows, (steps, width) in zip(padded.split(lengths), stretches, strict=True):
+    for rows, (steps, width) in zip(padded.split(lengths), chunks, strict=True):
         memory = memory and tuple(part[:, :width].contiguous() for part in memory)
         state, memory = lstm(rows.view(steps, width, -1), memory)
         states.append(state.flatten(0, 1))

@@ -3,7 +3,7 @@
 from .checkpoint import Checkpoint
 from .fitting import fit
 from .loop import Callback, Trainer
-from .result import Result, load
+from .result import Result
 from .tasks import Batch, Task
 
-__all__ = ["Batch", "Callback", "Checkpoint", "Result", "Task", "Trainer", "fit", "load"]
+__all__ = ["Batch", "Callback", "Checkpoint", "Result", "Task", "Trainer", "fit"]

@@ -25,19 +25,24 @@ class OtherRunError(ValueError):
     """The checkpoint belongs to other data, other settings or another seed."""
 
 
-def _fingerprint(trainer: Trainer, settings: Settings, x: Tensor, y: Tensor) -> str:
-    """A digest of the model's kind, its settings, the seed, the data and the split."""
-    task = trainer.task
+def _digest(trainer: Trainer, settings: Settings, x: Tensor, y: Tensor, *more: object) -> str:
+    """A hash of the model's kind, its settings, the seed, the data and the split."""
     run = f"{type(trainer.model).__name__} {settings.identity()} {torch.initial_seed()}"
-    digest, parts = sha256(run.encode()), [x]
+    digest, data, parts = sha256(run.encode()), trainer.task.data, [x]
     if features.is_sparse(x):
         x = features.to_csr(x)
         parts = [x.crow_indices(), x.col_indices(), x.values()]
-    for part in (*parts, task.data.edge_index, task.data.edge_weight, y, *task.split):
+    for part in (*parts, data.edge_index, data.edge_weight, y, *trainer.task.split, *more):
         if isinstance(part, Tensor) and part.numel():
             digest.update(str(part.shape).encode())
             digest.update(part.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def _fingerprint(trainer: Trainer) -> str:
+    data, vectors = trainer.task.data, trainer.task.shape.extras.get("vectors")
+    bounds = (getattr(data, name, None) for name in ("batch", "node_ptr", "edge_ptr"))
+    return _digest(trainer, trainer.settings, data.x, trainer.task.y, *bounds, vectors)
 
 
 def _version_1_fingerprints(trainer: Trainer) -> Iterator[str]:
@@ -50,12 +55,32 @@ def _version_1_fingerprints(trainer: Trainer) -> Iterator[str]:
     y = y.float() if y.is_floating_point() else y
     presets, scalings = (now.preset, now.preset.partition(",")[2]), (now.scaling, "auto")
     for preset, scaling, hashed in product(presets, scalings, (x, x.float())):
-        yield _fingerprint(trainer, replace(now, preset=preset, scaling=scaling), hashed, y)
+        yield _digest(trainer, replace(now, preset=preset, scaling=scaling), hashed, y)
 
 
 class Checkpoint(Callback):
-    """Resumes from `path` if it exists, and writes it after the first epoch, after the last, and
-    every `seconds` in between. The file is left for the caller to delete."""
+    """A callback that saves a run as it goes, and resumes it if `path` exists.
+
+    It writes after the first epoch, after the last, and every `seconds` in between. The file is
+    left for the caller to delete.
+
+    Args:
+        path: The checkpoint's file. One from a run with other data, settings or seed is refused.
+        seconds: The least time between two writes.
+
+    Example:
+        >>> import tempfile
+        >>> import torch, gsl_models as gm
+        >>> from torch_geometric.data import Data
+        >>> y = torch.arange(40) % 2
+        >>> data = Data(x=torch.randn(40, 4) + 6 * y[:, None], y=y)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     checkpoint = gm.Checkpoint(f"{folder}/run.checkpoint")
+        ...     for _ in range(2):
+        ...         result = gm.fit("gcn", data, epochs=3, callbacks=[checkpoint])
+        >>> checkpoint.resumed_at
+        3
+    """
 
     def __init__(self, path: str | os.PathLike[str], seconds: float = 2.0) -> None:
         self.path, self.seconds = Path(path), seconds
@@ -63,8 +88,7 @@ class Checkpoint(Callback):
         """The epochs that the file held."""
 
     def on_start(self, trainer: Trainer) -> None:
-        self._run = _fingerprint(trainer, trainer.settings, trainer.task.data.x, trainer.task.y)
-        self._written = -inf
+        self._run, self._written = _fingerprint(trainer), -inf
         if not self.path.exists():
             return
         content = read_file(self.path, FORMAT, VERSION, "checkpoint")

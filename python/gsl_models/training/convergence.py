@@ -16,14 +16,26 @@ from .tasks import score
 
 @torch.no_grad()
 def convergence(result: Result, iterations: int | None = None) -> list[dict[str, float]]:
-    """A record for each pass of a trained IDGL model, from pass 0, in evaluation mode.
-
-    Each has `iteration`, `val_score`, `test_score` and `change`: the ratio that the stopping rule
-    compares with `tolerance`, NaN for pass 0. For a data set, `change` is the mean over the
-    validation and test graphs still iterating, and one that has stopped keeps its prediction.
+    """How a trained IDGL model's graph and scores change from one iteration to the next.
 
     Args:
+        result: From `fit`, with "idgl" or "idgl-anchor".
         iterations: Run exactly this many, in place of the stopping rule.
+
+    Returns:
+        A record for each pass, from pass 0, in evaluation mode. Each has `iteration`, `val_score`,
+        `test_score` and `change`: the ratio that the stopping rule compares with `tolerance`, NaN
+        for pass 0. For a data set, `change` is the mean over the validation and test graphs still
+        iterating, and one that has stopped keeps its prediction.
+
+    Example:
+        >>> import torch, gsl_models as gm
+        >>> from torch_geometric.data import Data
+        >>> y = torch.arange(40) % 2
+        >>> data = Data(x=torch.randn(40, 4) + 6 * y[:, None], y=y)
+        >>> records = gm.convergence(gm.fit("idgl", data, epochs=2), iterations=2)
+        >>> [record["iteration"] for record in records]
+        [0, 1, 2]
     """
     model, data, (_, val, test) = result.model, result.data, result.split
     if not isinstance(model, IDGL):

@@ -61,14 +61,14 @@ class _Loss(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.model = model
-        # Without one, DDP advises every user to turn off its search for unused parameters.
+        # If every parameter is used, DDP warns that `find_unused_parameters` is needless.
         self.unused = nn.Parameter(next(model.parameters()).new_zeros(1))
 
     def forward(self, batch: Batch) -> Tensor:
         return self.model.loss(self.model(batch.state), batch.criterion)
 
 
-class _Total(torch.autograd.Function):
+class _SumOverRanks(torch.autograd.Function):
     """The sum over a group's ranks. Its gradient is the same sum."""
 
     @staticmethod
@@ -79,7 +79,7 @@ class _Total(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Total.apply(grad, ctx.group), None
+        return _SumOverRanks.apply(grad, ctx.group), None
 
 
 class DistributedTrainer(Trainer):
@@ -87,6 +87,12 @@ class DistributedTrainer(Trainer):
 
     Give it to `fit` as `trainer=` on every rank, with the same data, seed and settings. All ranks
     end with the same weights and scores.
+
+    Example:
+        >>> import gsl_models as gm
+        >>> from gsl_models.training.distributed import DistributedTrainer
+        >>> def train(graphs):  # on each rank, after torch.distributed.init_process_group
+        ...     return gm.fit("dgsln-h", graphs, trainer=DistributedTrainer)
     """
 
     def __init__(self, model: Model, task: Task, callbacks: Sequence[Callback] = ()) -> None:
@@ -100,13 +106,14 @@ class DistributedTrainer(Trainer):
         # Which parameters a pass uses can depend on its graphs.
         self.parallel = DistributedDataParallel(_Loss(model), find_unused_parameters=True)
         self.norms = [module for module in model.modules() if isinstance(module, BatchNorm)]
-        # Their sums get a group of their own, since ranks may start DDP's at different moments.
+        # Batch norm sums in a group of its own: ranks may start DDP's reductions at other
+        # moments, and the collectives of one group must come in the same order on all.
         self.norm_group = dist.new_group() if self.norms else None
 
     @contextmanager
     def _whole_batch_statistics(self, counted: bool) -> Iterator[None]:
         for norm in self.norms:
-            norm.total = lambda x: _Total.apply(x * counted, self.norm_group)
+            norm.total = lambda x: _SumOverRanks.apply(x * counted, self.norm_group)
         try:
             yield
         finally:
@@ -120,7 +127,8 @@ class DistributedTrainer(Trainer):
         return seeded(seed, self.device)
 
     def _share(self, ids: Tensor) -> Tensor:
-        """This rank's graphs. Dealt back and forth by size, shares take about equal time."""
+        """This rank's graphs. They are dealt out by size, in the order 0, 1, 1, 0, 0, 1...,
+        so that the ranks take about equal time."""
         place = self.sizes[ids].argsort(descending=True, stable=True).argsort() % (2 * self.ranks)
         return ids[place.minimum(2 * self.ranks - 1 - place) == self.rank]
 

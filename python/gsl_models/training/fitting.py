@@ -58,8 +58,10 @@ def fit(
     """Trains the model `name`, and keeps the weights of its best epoch on validation.
 
     Args:
-        data: A PyG `Data`, with or without edges and masks, or a data set or list of graphs.
-            A negative class or a NaN target marks an unlabelled example.
+        name: Such as "dgsln", "dgsln-h", "idgl" or "gcn".
+        data: A PyG `Data`, to predict its nodes; or a data set or list of graphs, to predict each
+            graph. `x` is `[nodes, features]`, and edges and masks are optional. `y` holds classes
+            numbered from 0, or floats to regress; -1 or NaN marks an unlabelled example.
         seed: Decides the weights, dropout, and any split that has to be drawn. The caller's
             random state is left as it was.
         device: A CUDA device if there is one, else the CPU, by default.
@@ -67,7 +69,20 @@ def fit(
         progress: Show a progress bar; a string labels it.
         callbacks: Called around each epoch.
         trainer: A subclass of `Trainer` to use in its place.
-        settings: Fields of the model's settings. An unknown one is an error.
+        **settings: Fields of the model's `Settings`. One that is unknown, or that would have no
+            effect, is an error.
+
+    Returns:
+        The trained model, with its scores and its learned graph.
+
+    Example:
+        >>> import torch, gsl_models as gm
+        >>> from torch_geometric.data import Data
+        >>> y = torch.arange(40) % 2
+        >>> data = Data(x=torch.randn(40, 4) + 6 * y[:, None], y=y)
+        >>> result = gm.fit("dgsln", data, epochs=30, k=5)
+        >>> result.test_score > 0.8
+        True
     """
     device = find_device(device)
     if progress:
@@ -78,6 +93,5 @@ def fit(
         )
         run.run()
         val, test = (run.evaluate(ids)["score"] if len(ids) else nan for ids in run.task.split[1:])
-    return Result(
-        find_model(name).name, run.model, val, test, run.history, run.task.split, run.task.data
-    )
+    name = find_model(name).name
+    return Result(name, run.model, val, test, run.history, run.task.split, run.task.data)

@@ -13,7 +13,21 @@ from .tasks import Batch, Task, score, task_loss
 
 
 class Callback:
-    """Watches training, for progress or checkpoints. Override what is needed."""
+    """Watches training, for progress or checkpoints. Override what is needed.
+
+    Example:
+        >>> import torch, gsl_models as gm
+        >>> from torch_geometric.data import Data
+        >>> y = torch.arange(40) % 2
+        >>> data = Data(x=torch.randn(40, 4) + 6 * y[:, None], y=y)
+        >>> from gsl_models.training import Callback
+        >>> class Count(Callback):
+        ...     def on_epoch(self, trainer):
+        ...         print(len(trainer.history))
+        >>> result = gm.fit("gcn", data, epochs=2, callbacks=[Count()])
+        1
+        2
+    """
 
     def on_start(self, trainer: "Trainer") -> None:
         """Before the first epoch: the place to call `trainer.load_state_dict`."""
@@ -30,6 +44,25 @@ class Trainer:
 
     A subclass may change how examples are shared out (`batches`), how gradients are found
     (`backward`), or how predictions are gathered (`predictions`).
+
+    Args:
+        model: The model, on its device.
+        task: The data, its labels and its split.
+        callbacks: Called around each epoch.
+
+    Example:
+        >>> import torch, gsl_models as gm
+        >>> from torch_geometric.data import Data
+        >>> y = torch.arange(40) % 2
+        >>> data = Data(x=torch.randn(40, 4) + 6 * y[:, None], y=y)
+        >>> from gsl_models.training import Trainer
+        >>> class Clipped(Trainer):
+        ...     def backward(self, batch):
+        ...         loss = super().backward(batch)
+        ...         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        ...         return loss
+        >>> len(gm.fit("gcn", data, epochs=2, trainer=Clipped).history)
+        2
     """
 
     def __init__(self, model: Model, task: Task, callbacks: Sequence[Callback] = ()) -> None:
@@ -41,6 +74,7 @@ class Trainer:
         self.best_weights: dict[str, Tensor] = {}
 
     def run(self) -> None:
+        """Trains until `finished`, and then restores the best epoch's weights."""
         try:
             for callback in self.callbacks:
                 callback.on_start(self)
@@ -58,11 +92,13 @@ class Trainer:
 
     @property
     def finished(self) -> bool:
+        """Whether the epochs, or the patience after any warm-up, have run out."""
         done = len(self.history)
-        stale = done > self.model.warmup_epochs and done - self.best_epoch > self.settings.patience
-        return stale or done >= self.settings.epochs
+        stalled = done - self.best_epoch > self.settings.patience
+        return done >= self.settings.epochs or (stalled and done > self.model.warmup_epochs)
 
     def run_epoch(self) -> None:
+        """Trains for one epoch, validates, and appends a record to `history`."""
         epoch, start, split = len(self.history), perf_counter(), self.task.split
         self.model.set_epoch(epoch)
         if self.settings.anneal:
@@ -86,6 +122,7 @@ class Trainer:
         self.history.append(record | {"seconds": perf_counter() - start})
 
     def batches(self, ids: Tensor, training: bool) -> Iterator[Batch]:
+        """The examples `ids` in batches, shuffled for training."""
         return self.task.batches(self.model, ids, training)
 
     def train_epoch(self) -> float:
@@ -139,6 +176,7 @@ class Trainer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Goes back to what `state_dict` returned, the random state included."""
         self.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
         self.history = list(state["history"])

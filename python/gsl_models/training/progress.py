@@ -6,6 +6,8 @@ from .loop import Callback, Trainer
 
 
 class ProgressBar(Callback):
+    """Shows the epochs, the training loss and the validation score."""
+
     def __init__(self, label: str = "") -> None:
         self.label = label
         self.bar: tqdm | None = None

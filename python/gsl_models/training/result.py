@@ -3,7 +3,6 @@
 import os
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,32 +25,47 @@ MODEL_FILE = "model.pt"
 
 @dataclass(eq=False, repr=False)
 class Result:
-    """What `fit` and `load` return."""
+    """A trained model with its scores: what `fit` and `load` return.
+
+    Example:
+        >>> import torch, gsl_models as gm
+        >>> from torch_geometric.data import Data
+        >>> y = torch.arange(40) % 2
+        >>> data = Data(x=torch.randn(40, 4) + 6 * y[:, None], y=y)
+        >>> result = gm.fit("dgsln", data, epochs=20)
+        >>> result.predict().shape, result.graph.shape
+        (torch.Size([40, 2]), (40, 40))
+    """
 
     name: str
+    """The name that `fit` knows the model by."""
     model: Model
+    """The module, in evaluation mode, with the weights of its best epoch."""
     val_score: float
+    """Accuracy as a fraction, or R², on the validation examples; NaN if there are none."""
     test_score: float
-    """Accuracy as a fraction, or R²; NaN where the split has no such examples."""
+    """The same on the test examples."""
     history: list[dict[str, float]]
     """For each epoch: `epoch`, `train_loss`, `val_score`, `val_loss` and `seconds`."""
     split: Split
+    """The indices of the training, validation and test examples."""
     data: Data | GraphSet | None
-    """The data that it was trained on. A file keeps a node task's features and edges only."""
+    """The data that it was trained on. A file keeps that of a node task only."""
     extras: dict[str, Any] = field(default_factory=dict)
     """Plain values and tensors to be saved with the model, such as the names of the classes."""
     _saved_predictions: Tensor | None = None
 
     @property
     def settings(self) -> Settings:
+        """Every setting of the run, with the defaults and presets filled in."""
         return self.model.settings
 
     @cached_property
     def graph(self) -> gk.Graph | None:
         """The graph that the model ends with; for a data set, all its graphs' on the diagonal."""
-        if self.data is None:
-            return None
-        return self.output(self._whole(self.data)).graph
+        if isinstance(self.data, GraphSet):
+            return self.output(self.data.batch(torch.arange(len(self.data)))).graph
+        return None if self.data is None else self.output(self.data).graph
 
     @torch.no_grad()
     def output(self, data: Data) -> Output:
@@ -60,21 +74,23 @@ class Result:
             return self.model.eval()(data)
 
     def predict(self, data: Any = None) -> Tensor:
-        """Class probabilities, or regression values, on the CPU: a row for each node or graph.
+        """Predicts a row for each node or each graph.
 
-        `data` is like that given to `fit`, and needs no labels; by default it is the same data.
+        Args:
+            data: Like that given to `fit`, and by default the same. It needs no labels.
+
+        Returns:
+            `[examples, classes]` probabilities, or `[examples, targets]` values, on the CPU.
         """
         if data is None and self.data is None and self._saved_predictions is not None:
             return self._saved_predictions.clone()
         if self.model.shape.level == "node":
-            graph = self.data if data is None else data
-            graph = checked_data(graph if isinstance(graph, Data) else _only_graph(graph))
-            logits = self.output(self._whole(graph)).logits
+            logits = self.output(_only_graph(self.data if data is None else data)).logits
         else:
-            graphs = self.data if data is None else checked_data(GraphSet.of(data, labels=False))
-            assert isinstance(graphs, GraphSet)
+            graphs = GraphSet.of(self.data if data is None else data, labels=False)
             chunks = torch.arange(len(graphs)).split(self.settings.batch_size)
-            logits = torch.cat([self.output(graphs.batch(ids)).logits for ids in chunks])
+            batches = map(checked_data(graphs).batch, chunks)
+            logits = torch.cat([self.output(batch).logits for batch in batches])
         return (logits if self.model.shape.regression else logits.softmax(1)).cpu()
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -93,19 +109,18 @@ class Result:
         }
         write_file(path, FORMAT, VERSION, content)
 
-    @staticmethod
-    def _whole(data: Data | GraphSet) -> Data:
-        return data if isinstance(data, Data) else data.batch(torch.arange(len(data)))
-
     def __repr__(self) -> str:
         scores = f"val_score={self.val_score:.4f}, test_score={self.test_score:.4f}"
         return f"Result({self.name!r}, {scores}, epochs={len(self.history)})"
 
 
 def _only_graph(data: Any) -> Data:
-    if not hasattr(data, "__len__") or len(data) != 1 or not isinstance(data[0], Data):
+    """A checked `Data`, from itself or from a data set that holds nothing else."""
+    if not isinstance(data, Data) and hasattr(data, "__len__") and len(data) == 1:
+        data = next(iter(data))
+    if not isinstance(data, Data):
         raise TypeError(f"data must be one PyG Data for a node task, got {type(data).__name__}")
-    return data[0]
+    return checked_data(data)
 
 
 def _pack(data: Data) -> dict[str, Any]:
@@ -117,11 +132,8 @@ def _pack(data: Data) -> dict[str, Any]:
     return {name: value.clone() for name, value in packed.items()}  # a view would save its base
 
 
-def load(path: str | os.PathLike[str], device: str | torch.device | None = "cpu") -> Result:
-    """Opens a file that `Result.save` wrote, or the folder of `gslk fit`. No code in it can run."""
-    from ..tables import TableResult  # which builds on this module
-
-    path = Path(path, MODEL_FILE) if os.path.isdir(path) else path
+def read_result(path: str | os.PathLike[str], device: str | torch.device | None) -> Result:
+    """Opens a file that `Result.save` wrote. `gsl_models.load` builds on it."""
     content = read_file(path, FORMAT, VERSION, "saved model")
     spec = find_model(content["name"])
     with torch.random.fork_rng([]):
@@ -129,14 +141,8 @@ def load(path: str | os.PathLike[str], device: str | torch.device | None = "cpu"
     if content["version"] == 1:
         upgrade_weights(content["weights"])
     model.load_state_dict(content["weights"])
-    return (TableResult if "table" in content["extras"] else Result)(
-        spec.name,
-        model.to(find_device(device)).eval(),
-        content["scores"][0],
-        content["scores"][1],
-        content["history"],
-        Split(*content["split"]),
-        None if content["data"] is None else Data(**content["data"]),
-        content["extras"],
-        content["predictions"],
-    )
+    model.to(find_device(device)).eval()
+    (val, test), split = content["scores"], Split(*content["split"])
+    data = None if content["data"] is None else Data(**content["data"])
+    history, extras, predictions = content["history"], content["extras"], content["predictions"]
+    return Result(spec.name, model, val, test, history, split, data, extras, predictions)

@@ -31,6 +31,7 @@ def _check_plain(value: Any) -> None:
 def write_file(
     path: str | os.PathLike[str], kind: str, version: int, content: dict[str, Any]
 ) -> None:
+    """Saves `content` with its `kind` and `version`. A failure leaves any earlier file whole."""
     _check_plain(content)
     buffer = BytesIO()  # torch's own writer reports a full disk as an obscure RuntimeError
     torch.save({"format": kind, "version": version, **content}, buffer)

@@ -17,15 +17,28 @@ from .inputs import checked_labels, has_edges, level_of
 
 
 class Batch(NamedTuple):
+    """What one training step needs: the model's input, and the labels to compare with.
+
+    Example:
+        >>> import torch
+        >>> from gsl_models.nn import State
+        >>> from gsl_models.training import Batch
+        >>> batch = Batch(State.of(torch.ones(3, 4)), torch.tensor([0, 2]), torch.tensor([1, 0]))
+        >>> batch.criterion(torch.zeros(3, 2))
+        tensor([0.6931, 0.6931])
+    """
+
     state: State
     rows: Tensor | None
     """The rows of the logits that `target` belongs to; None for all."""
     target: Tensor
 
     def select(self, logits: Tensor) -> Tensor:
+        """The rows of `logits` that have a label in `target`."""
         return logits if self.rows is None else logits.index_select(0, self.rows)
 
     def criterion(self, logits: Tensor) -> Tensor:
+        """The task loss of each labelled example, from the logits of all."""
         return task_loss(self.select(logits), self.target)
 
 
@@ -45,7 +58,26 @@ def score(logits: Tensor, target: Tensor) -> float:
 
 
 class Task:
-    """A node task is one batch, prepared once; a graph task is batched afresh each epoch."""
+    """The data of a run, with its checked labels `y`, its `split` and its `shape`.
+
+    A node task is one batch, prepared once. A graph task is batched afresh each epoch.
+
+    Args:
+        data: One graph, to predict its nodes, or a `GraphSet`.
+        settings: The run's settings.
+        seed: Decides a split that has to be drawn, and any edges to delete or add.
+        split: In place of masks or a drawn split.
+
+    Example:
+        >>> import torch, gsl_models as gm
+        >>> from torch_geometric.data import Data
+        >>> y = torch.arange(40) % 2
+        >>> data = Data(x=torch.randn(40, 4) + 6 * y[:, None], y=y)
+        >>> from gsl_models.training import Task
+        >>> task = Task(data, gm.Settings(), seed=0)
+        >>> task.shape.outputs, [len(part) for part in task.split]
+        (2, [24, 8, 8])
+    """
 
     def __init__(
         self, data: Data | GraphSet, settings: Settings, seed: int, split: Split | None = None
