@@ -24,6 +24,9 @@ endif()
 add_library(cpu_options INTERFACE)
 target_compile_options(cpu_options INTERFACE
   -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -fno-strict-aliasing)
+# A short loop's speed varies by 12% with its place in a cache line. Aligned functions keep that
+# place the same when unrelated code changes.
+target_compile_options(cpu_options INTERFACE -falign-functions=64)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(cpu_options INTERFACE OpenMP::OpenMP_CXX)
 else()
@@ -51,7 +54,8 @@ add_library(cpu_kernels STATIC csrc/cpu/dispatch.cpp)
 target_link_libraries(cpu_kernels PUBLIC cpu_options)
 foreach(isa ${instruction_sets})
   add_library(${isa} OBJECT csrc/cpu/kernels.cpp)
-  target_compile_definitions(${isa} PRIVATE GSL_ISA=${isa})
+  target_compile_definitions(${isa} PRIVATE
+    GSL_ISA=${isa} GSL_ISA_NAME="${isa}" GSL_KERNELS=${isa}_kernels)
   target_compile_options(${isa} PRIVATE ${${isa}_flags})
   target_link_libraries(${isa} PRIVATE cpu_options)
   target_sources(cpu_kernels PRIVATE $<TARGET_OBJECTS:${isa}>)

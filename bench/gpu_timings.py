@@ -235,7 +235,7 @@ def compare() -> bool:
 
 def variants() -> Iterator[tuple[str, str, Callable[[], Any]]]:
     """Each candidate of the tuning table, with the others at their defaults."""
-    default = tuning.current(DEVICE)
+    default = tuning.tuning_for(DEVICE)
     selects = knn_case(8), knn_case(32), attention_case(torch.bfloat16)
     for case, methods, _ in (*selects, threshold_case()):
         for field, values in tuning.CANDIDATES.items():
@@ -284,7 +284,7 @@ def exercise() -> bool:
         x = randn(2, 300, d, dtype=dtype)
         x[1, 100:] = x[1, 100]  # duplicates, which are settled in the middle of the pass
         for split_keys, options in ((100, {}), (2048, {"ptr": ptr, "exclude_self": True})):
-            with tuning.forced(tuning.current(DEVICE)._replace(split_keys=split_keys)):
+            with tuning.forced(tuning.tuning_for(DEVICE)._replace(split_keys=split_keys)):
                 outs = [f() for f in ours(gk.topk_attention, x, x, x, k, **options).values()]
             torch.testing.assert_close(outs[-1], outs[0], rtol=0.02, atol=0.02)
     return True

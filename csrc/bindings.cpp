@@ -1,11 +1,11 @@
 // The module `_gsl_kernels`. It takes addresses and sizes, so it needs nothing from libtorch;
 // gsl_kernels/backends/cpu.py is its only caller.
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include <atomic>
-#include <cstring>
-#include <string>
 
+#include "common/read_job.h"
 #include "cpu/api.h"
 
 namespace py = pybind11;
@@ -15,45 +15,24 @@ namespace {
 
 std::atomic<const Kernels*> active{nullptr};
 
-template <class Job>
-Job read_job(const py::tuple& fields) {
-  int64_t words[sizeof(Job) / 8];
-  if (fields.size() != std::size(words)) {
-    throw py::value_error("_gsl_kernels does not match gsl_kernels: reinstall gsl-kernels");
-  }
-  for (size_t i = 0; i < std::size(words); ++i) {
-    PyObject* field = PyTuple_GET_ITEM(fields.ptr(), i);
-    if (PyFloat_Check(field)) {
-      const double number = PyFloat_AS_DOUBLE(field);
-      std::memcpy(&words[i], &number, 8);
-    } else if (field == Py_None) {
-      words[i] = 0;
-    } else if (PyLong_Check(field)) {
-      words[i] = PyLong_AsLongLong(field);
-    } else {  // a tensor, which the tuple keeps alive
-      static const py::handle data_ptr = PyUnicode_InternFromString("data_ptr");
-      const auto address = py::reinterpret_steal<py::object>(
-          PyObject_CallMethodObjArgs(field, data_ptr.ptr(), nullptr));
-      if (!address) throw py::error_already_set();
-      words[i] = PyLong_AsLongLong(address.ptr());
-    }
-  }
-  if (PyErr_Occurred()) throw py::error_already_set();
-  Job job;
-  std::memcpy(&job, words, sizeof job);
-  return job;
-}
-
 void check_signals() {
   py::gil_scoped_acquire gil;
   if (PyErr_CheckSignals()) throw py::error_already_set();
 }
 
+// A record's bytes: for a program's table of steps, and to send a job to another process.
 template <class Job>
-void bind(py::module_& module, const char* name,
+py::bytes pack(py::handle fields) {
+  const Job job = gsl::read_job<Job>(fields.ptr());
+  return {reinterpret_cast<const char*>(&job), sizeof job};
+}
+
+template <class Job>
+void bind(py::module_& module, const std::string& name,
           void (*Kernels::*kernel)(const Job&, const Runtime&)) {
-  module.def(name, [kernel](const py::tuple& fields, int threads) {
-    const Job job = read_job<Job>(fields);
+  module.def(("pack_" + name).c_str(), pack<Job>);
+  module.def(name.c_str(), [kernel](py::handle fields, int threads) {
+    const Job job = gsl::read_job<Job>(fields.ptr());
     py::gil_scoped_release release;
     (active.load()->*kernel)(job, Runtime{threads, check_signals});
   });
@@ -69,7 +48,9 @@ PYBIND11_MODULE(_gsl_kernels, module) {
   bind(module, "unit_rows", &Kernels::unit_rows);
   bind(module, "sparse_products", &Kernels::sparse_products);
   bind(module, "sweep", &Kernels::sweep);
-  bind(module, "select_sparse", &Kernels::select_sparse);
+  module.def("pack_step", pack<Step>);
+  module.attr("opcodes") = gsl::python_names(declared_names(Op{}));
+  module.attr("routes") = gsl::python_names(declared_names(Route{}));
   module.def("instruction_sets", [] {
     py::list names;
     for (const Kernels* kernels : supported_kernels()) names.append(kernels->name);

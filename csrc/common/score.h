@@ -5,7 +5,7 @@
 // `V` is a scalar or, on the CPU, a vector of them.
 #pragma once
 
-#include <cstdint>
+#include "common/fields.h"
 
 #ifdef __CUDACC__
 #define GSL_INLINE __host__ __device__ __forceinline__
@@ -15,9 +15,10 @@
 
 namespace gsl {
 
-enum class Pair : int64_t { kDot, kL2, kL1, kNone };
-enum class Term : int64_t { kCopy, kDifference, kSign, kDistance };
-enum class Dtype : int64_t { kFloat32, kFloat64, kFloat16, kBFloat16, kBool };
+// gsl_kernels/backends/contracts.py defines the pairs and the terms.
+GSL_ENUM(Pair, kDot, kL2, kL1, kNone)
+GSL_ENUM(Term, kCopy, kDifference, kSign, kDistance)
+GSL_ENUM(Dtype, kFloat32, kFloat64, kFloat16, kBFloat16, kBool)
 
 // Adds one feature to a pair's sum. `Math` supplies fma(a, b, c), fnma(a, b, c) = c - a·b and abs.
 // l2 takes direct differences: the expanded form cancels for points far from the origin.
@@ -45,7 +46,7 @@ GSL_INLINE V edge_term(V target, V source) {
   }
 }
 
-// What keys are ranked by under a float mask. Without one it is `pair_and_v` itself.
+// A key's rank, by which it is selected, under a float mask. Without one the rank is `pair_and_v`.
 template <class V>
 GSL_INLINE V masked_rank(V pair_and_v, V scale, V mask) {
   return scale * pair_and_v + mask;

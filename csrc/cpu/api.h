@@ -1,14 +1,38 @@
-// What the CPU kernels take. gsl_kernels/backends/base.py has the contracts, and backends/cpu.py
-// fills each job with one 64-bit word for each field, in order. Arrays are contiguous, of the
-// job's dtype (float32 or float64) unless typed, and null when absent.
+// The jobs of the CPU kernels. gsl_kernels/backends/contracts.py says what each computes, and
+// backends/cpu.py fills their fields by name. Arrays are contiguous, of the job's dtype (float32 or
+// float64) unless typed, and null when absent.
 #pragma once
 
-#include <cstdint>
 #include <vector>
 
 #include "common/score.h"
 
 namespace gsl::cpu {
+
+// Rows of sparse features, with distinct and ascending columns in each.
+struct Csr {
+  const void* values;
+  const int64_t *ptr, *col;
+  int64_t width;
+  GSL_FIELDS(values, ptr, col, width)
+};
+
+// An attention mask, read in place. Offsets and strides count elements.
+struct Mask {
+  const void* data;
+  Dtype dtype;
+  const int64_t* offsets;  // [heads]
+  int64_t row_stride, key_stride;
+  GSL_FIELDS(data, dtype, offsets, row_stride, key_stride)
+
+  explicit operator bool() const { return data; }
+};
+
+// The routes of topk/select.h. The last three say how a route's scan went: with each pair scored
+// once for both its rows, with the keys shared among threads, or again for a screen's unsettled
+// rows.
+GSL_ENUM(Route, kCsr, kAdditive, kTree, kNonzeros, kInt8Screen, kInt16Screen, kFloat32Screen,
+         kExact, kTriangle, kSplitKeys, kUnsettled)
 
 struct SelectJob {
   Dtype dtype;
@@ -20,24 +44,26 @@ struct SelectJob {
   const void* query_bias;  // [heads, queries]
   const void* key_bias;    // [key_heads, keys]
   const void* row_scale;   // [heads, queries]
-  const int64_t* spans;    // [3, queries]: row, first key, last key
-  const void* mask;
-  const int64_t* mask_offsets;  // [heads]
-  Dtype mask_dtype;
-  int64_t mask_row_stride, mask_key_stride;
+  const int64_t* spans;    // [3, queries]: row, first key, one past the last key
+  Mask mask;
+  Csr sparse_query, sparse_key;  // for one head, in place of `query` and `key`
   double scale, slope;
   int64_t exclude_self;
-  void* values;  // these three are [heads, queries, k]
+  void *values, *weights;  // these and the indices are [heads, queries, k]
   int64_t* indices;
-  void* weights;
+  int64_t* routes;  // for tests and profiling: set to 1 at each Route taken
+  GSL_FIELDS(dtype, pair, heads, key_heads, queries, keys, dim, k, query, key, weight, query_bias,
+             key_bias, row_scale, spans, mask, sparse_query, sparse_key, scale, slope, exclude_self,
+             values, weights, indices, routes)
 
-  bool float_mask() const { return mask && mask_dtype != Dtype::kBool; }
+  void record(Route route) const {
+    if (routes) routes[int(route)] = 1;
+  }
+  bool float_mask() const { return mask && mask.dtype != Dtype::kBool; }
   int64_t row(int64_t query) const { return spans ? spans[query] : query; }
   int64_t first(int64_t query) const { return spans ? spans[queries + query] : 0; }
   int64_t last(int64_t query) const { return spans ? spans[2 * queries + query] : keys; }
   bool is_self() const { return query == key && heads == key_heads && queries == keys; }
-  // Whether keys are met often enough to repay converting them, if each query sees `seen`.
-  bool reuses_keys(double seen) const { return seen * queries * heads >= 128.0 * keys * key_heads; }
   int64_t key_head(int64_t head) const { return head / (heads / key_heads); }
 };
 
@@ -47,6 +73,7 @@ struct Edges {
   int64_t count;
   int64_t rows, cols;  // of the query side and the key side, over all heads
   int64_t key_heads;
+  GSL_FIELDS(row, col, count, rows, cols, key_heads)
 };
 
 struct EdgePairsJob {
@@ -56,6 +83,7 @@ struct EdgePairsJob {
   int64_t dim;
   const void *query, *key, *weight;
   void* out;  // [edges.count]
+  GSL_FIELDS(dtype, pair, edges, dim, query, key, weight, out)
 };
 
 struct EdgeSumJob {
@@ -65,6 +93,7 @@ struct EdgeSumJob {
   int64_t dim, transpose;
   const void *weight, *source, *target;
   void* out;
+  GSL_FIELDS(dtype, term, edges, dim, transpose, weight, source, target, out)
 };
 
 struct UnitRowsJob {
@@ -72,17 +101,7 @@ struct UnitRowsJob {
   int64_t rows, dim;
   const void* x;
   void *out, *length;
-};
-
-// Rows of a sparse matrix, with distinct and ascending columns in each.
-struct Csr {
-  const void* values;
-  const int64_t *ptr, *col;
-};
-
-struct SparseSelectJob : SelectJob {  // of one head, with no dense features
-  Csr sparse_query, sparse_key;
-  int64_t width;
+  GSL_FIELDS(dtype, rows, dim, x, out, length)
 };
 
 struct SparseProductsJob {
@@ -91,25 +110,30 @@ struct SparseProductsJob {
   Csr query, key;
   const void* weight;
   void* out;  // zeros: [edges.count], or like the query's values if there is a weight
+  GSL_FIELDS(dtype, edges, query, key, weight, out)
 };
 
-// The steps of gsl_kernels/tiles/formula.py. kFlags is a matrix of booleans.
-// clang-format off
-enum class Op : int64_t {
-  kNumber, kRow, kRowId, kCol, kColId, kDot, kL2, kL1, kSparseDot, kEdges, kMatrix, kFlags,
-  kAdd, kMul, kExp, kAbove, kKept, kWithin,
-  kSum, kCopy, kDifference, kSign, kDistance, kSparseCopy, kSample, kCount, kColumns, kValues,
-};
-// clang-format on
+// The opcodes of gsl_kernels/backends/opcodes.py. Each kind is a range, which the predicates below
+// rely on.
+GSL_ENUM(Op, kNumber, kRow, kRowId, kCol, kColId, kDot, kL2, kL1, kSparseDot, kEdges, kMatrix, kAdd,
+         kMul, kExp, kAbove, kKept, kWithin, kSum, kCopy, kDifference, kSign, kDistance,
+         kSparseCopy, kSample, kCount, kColumns, kValues)
+
+constexpr bool is_dense_pair(Op op) { return op >= Op::kDot && op <= Op::kL1; }
+constexpr bool is_entrywise(Op op) { return op >= Op::kAdd && op <= Op::kWithin; }
+constexpr bool is_mask(Op op) { return op >= Op::kAbove && op <= Op::kWithin; }
+constexpr bool is_product(Op op) { return op >= Op::kCopy && op <= Op::kDistance; }
+constexpr bool is_output(Op op) { return op >= Op::kSum; }
 
 struct Step {
   Op op;
-  int64_t args[3];  // earlier steps
-  int64_t data[6];  // these and `out` are places in the job's arrays
-  int64_t out;
-  int64_t width;  // features in a row of the first array
-  int64_t tile;   // where the result goes; -1 if it is an output or varies in one direction only
+  int64_t args[3];       // earlier steps
+  int64_t data[7], out;  // places in the job's arrays
+  int64_t width;         // features in a row of the first array
+  int64_t boolean;       // whether that array holds booleans
+  int64_t tile;  // where the result goes; -1 if it is an output or varies in one direction only
   double number;
+  GSL_FIELDS(op, args, data, out, width, boolean, tile, number)
 };
 
 constexpr int kMaxArrays = 256;
@@ -117,11 +141,12 @@ constexpr int kMaxArrays = 256;
 struct SweepJob {
   Dtype dtype;
   int64_t rows, cols;
-  const int64_t* reach;  // [2, rows]
+  const int64_t* reach;  // [2, rows]: the columns outside which a row adds nothing
   const Step* steps;
-  int64_t count, tiles;
-  const int64_t* sizes;      // of the input arrays
-  void* arrays[kMaxArrays];  // inputs, then zeroed outputs
+  int64_t count, tiles;       // of steps, and of the tiles that they need at once
+  void* arrays[kMaxArrays];   // inputs, then zeroed outputs
+  int64_t sizes[kMaxArrays];  // elements in each input
+  GSL_FIELDS(dtype, rows, cols, reach, steps, count, tiles, arrays, sizes)
 };
 
 struct Runtime {
@@ -138,10 +163,9 @@ struct Kernels {
   void (*unit_rows)(const UnitRowsJob&, const Runtime&);
   void (*sparse_products)(const SparseProductsJob&, const Runtime&);
   void (*sweep)(const SweepJob&, const Runtime&);
-  void (*select_sparse)(const SparseSelectJob&, const Runtime&);
 };
 
-// Those that this CPU can run, the fastest last.
+// The instruction sets that this CPU can run, the fastest last.
 std::vector<const Kernels*> supported_kernels();
 
 }  // namespace gsl::cpu

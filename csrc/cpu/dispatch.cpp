@@ -3,26 +3,20 @@
 
 namespace gsl::cpu {
 
-#define GSL_DECLARE(isa)        \
-  namespace isa {               \
-  extern const Kernels kernels; \
-  }
-GSL_DECLARE(baseline)
-GSL_DECLARE(avx2)
-GSL_DECLARE(avx512)
-GSL_DECLARE(neon)
+// From kernels.cpp. Only those of this machine's architecture exist.
+extern "C" const Kernels baseline_kernels, avx2_kernels, avx512_kernels, neon_kernels;
 
 std::vector<const Kernels*> supported_kernels() {
 #if defined(__aarch64__)
-  return {&neon::kernels};
+  return {&neon_kernels};
 #else
-  std::vector<const Kernels*> found{&baseline::kernels};
+  std::vector<const Kernels*> found{&baseline_kernels};
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
-  found.push_back(&avx2::kernels);
+  found.push_back(&avx2_kernels);
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
-    found.push_back(&avx512::kernels);
+    found.push_back(&avx512_kernels);
   }
 #endif
   return found;

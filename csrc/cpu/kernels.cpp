@@ -1,13 +1,11 @@
-// Compiled once for each instruction set, into the namespace GSL_ISA.
-#include "cpu/csr.h"
-#include "cpu/edges.h"
-#include "cpu/select/select.h"
-#include "cpu/sweep/select.h"
-#include "cpu/sweep/sweep.h"
-#include "cpu/unit.h"
-
-#define GSL_QUOTE(x) #x
-#define GSL_NAME(x) GSL_QUOTE(x)
+// The table of all the CPU kernels. CMakeLists.txt compiles this file once for each instruction
+// set, and names its namespace (GSL_ISA) and its table (GSL_KERNELS).
+#include "cpu/csr/products.h"
+#include "cpu/edges/pairs.h"
+#include "cpu/edges/sum.h"
+#include "cpu/formula/sweep.h"
+#include "cpu/topk/select.h"
+#include "cpu/unit_rows.h"
 
 namespace gsl::cpu::GSL_ISA {
 
@@ -16,15 +14,14 @@ void by_dtype(const Job& job, const Runtime& runtime) {
   (job.dtype == Dtype::kFloat64 ? Double : Single)(job, runtime);
 }
 
-extern const Kernels kernels{
-    GSL_NAME(GSL_ISA),
+extern "C" const Kernels GSL_KERNELS{
+    GSL_ISA_NAME,
     by_dtype<SelectJob, select<float>, select<double>>,
     by_dtype<EdgePairsJob, edge_pairs<float>, edge_pairs<double>>,
     by_dtype<EdgeSumJob, edge_sum<float>, edge_sum<double>>,
     by_dtype<UnitRowsJob, unit_rows<float>, unit_rows<double>>,
     by_dtype<SparseProductsJob, sparse_products<float>, sparse_products<double>>,
-    by_dtype<SweepJob, sweeps::sweep<float>, sweeps::sweep<double>>,
-    by_dtype<SparseSelectJob, select_sparse<float>, select_sparse<double>>,
+    by_dtype<SweepJob, formula::sweep<float>, formula::sweep<double>>,
 };
 
 }  // namespace gsl::cpu::GSL_ISA

@@ -1,4 +1,4 @@
-// Threads and scratch memory.
+// Parallel loops over torch's OpenMP threads, and scratch memory.
 #pragma once
 
 #include <algorithm>
@@ -59,6 +59,7 @@ class Buffer {
   int64_t size_ = 0;
 };
 
+// An atomic maximum.
 template <class T>
 void raise_to(std::atomic<T>& most, T value) {
   for (T seen = most; seen < value && !most.compare_exchange_weak(seen, value);) {

@@ -1,43 +1,42 @@
-// What gsl_kernels/backends/cuda.py asks of the kernels. Every field takes eight bytes, and that
-// file lists them in the same order. Arrays are contiguous and on the job's device.
+// The jobs of the CUDA kernels, whose fields gsl_kernels/backends/cuda.py fills by name. Arrays
+// are contiguous and on the job's device.
 #pragma once
-
-#include <cstdint>
-#include <cstring>
-#include <stdexcept>
-#include <string_view>
 
 #include "common/score.h"
 
 namespace gsl::cuda {
 
 struct Stream {
-  int64_t device;
-  void* handle;
+  int64_t device, handle;
+  GSL_FIELDS(device, handle)
 };
 
-// `Selection` of backends/base.py, for "dot" and "l2" with no mask. backends/triton/job.py
+// `Selection` of backends/contracts.py, for "dot" and "l2" with no mask. backends/triton/job.py
 // explains slots, and backends/triton/operands.py the operands.
 struct SelectJob {
   Stream stream;
   Dtype dtype;
   Pair pair;
-  int64_t s, m, d, k, group, exclude_self;
-  int64_t padded, key_rows, width;
-  int64_t start, slots, splits;
+  int64_t s, m, d, k;            // queries and keys in a head, features, and keys to keep
+  int64_t group, exclude_self;   // `group` query heads share a key head
+  int64_t padded, key_rows;      // s and m, rounded up
+  int64_t width, extras;         // the operands' columns of fp16, and of bf16
+  int64_t start, slots, splits;  // this launch's slots, and how many blocks share their keys
   double scale, slope;
   const void *query, *key;
   const float *query_bias, *key_bias, *row_scale;
   const int64_t* spans;
   const uint16_t *half_keys, *key_extras, *half_queries, *query_extras;
   uint64_t* partial;  // [slots, splits, k], if splits > 1
-  float* values;
+  float *values, *weights;
   int64_t* indices;
-  float* weights;
+  GSL_FIELDS(stream, dtype, pair, s, m, d, k, group, exclude_self, padded, key_rows, width, extras,
+             start, slots, splits, scale, slope, query, key, query_bias, key_bias, row_scale, spans,
+             half_keys, key_extras, half_queries, query_extras, partial, values, weights, indices)
 };
 
 // out[i] = Σ weight[i, j]·source[col[i, j]] over j < k, where col counts within i's head.
-struct AggregateJob {
+struct EdgeSumJob {
   Stream stream;
   Dtype dtype;
   int64_t rows, k, d, rows_per_head, m;
@@ -45,20 +44,11 @@ struct AggregateJob {
   const int64_t* col;
   const void* source;
   float* out;
+  GSL_FIELDS(stream, dtype, rows, k, d, rows_per_head, m, weight, col, source, out)
 };
 
 // These only enqueue work. They throw std::runtime_error if a launch fails.
-void select(const SelectJob& job);
-void aggregate(const AggregateJob& job);
-
-template <class Job>
-Job read_job(std::string_view bytes) {
-  Job job;
-  if (bytes.size() != sizeof job) {
-    throw std::runtime_error("_gsl_kernels_cuda does not match gsl_kernels: reinstall gsl-kernels");
-  }
-  std::memcpy(&job, bytes.data(), sizeof job);
-  return job;
-}
+void screen(const SelectJob& job);
+void edge_sum(const EdgeSumJob& job);
 
 }  // namespace gsl::cuda

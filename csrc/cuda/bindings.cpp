@@ -1,6 +1,7 @@
 // The module `_gsl_kernels_cuda`, whose only caller is gsl_kernels/backends/cuda.py.
 #include <pybind11/pybind11.h>
 
+#include "common/read_job.h"
 #include "cuda/api.h"
 
 namespace py = pybind11;
@@ -9,8 +10,8 @@ namespace {
 
 template <class Job>
 void bind(py::module_& module, const char* name, void (*run)(const Job&)) {
-  module.def(name, [run](std::string_view bytes) {
-    const Job job = gsl::cuda::read_job<Job>(bytes);
+  module.def(name, [run](py::handle fields) {
+    const Job job = gsl::read_job<Job>(fields.ptr());
     py::gil_scoped_release release;
     run(job);
   });
@@ -19,8 +20,8 @@ void bind(py::module_& module, const char* name, void (*run)(const Job&)) {
 }  // namespace
 
 PYBIND11_MODULE(_gsl_kernels_cuda, module) {
-  bind(module, "select", gsl::cuda::select);
-  bind(module, "aggregate", gsl::cuda::aggregate);
+  bind(module, "screen", gsl::cuda::screen);
+  bind(module, "edge_sum", gsl::cuda::edge_sum);
   module.attr("architectures") = GSL_CUDA_ARCHITECTURES;
   module.attr("emulated") = false;
 }

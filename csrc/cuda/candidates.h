@@ -9,7 +9,8 @@ namespace gsl::cuda {
 constexpr int kExtra = 16;  // bf16 columns after an operand's features: the bias and the margin
 using Extras = Packet<BFloat16, 8>;
 
-// Where a query lies. `slot` counts from the job's start.
+// A query's place: its `slot` from the job's start, its `row` in its head, and its `flat` row over
+// all heads. One that is not `live` is padding.
 struct Query {
   int64_t slot, flat, key_head, row;
   bool live;
@@ -35,7 +36,7 @@ struct Candidates {
   float threshold;
   int first, last, own;
 
-  // For any one thread. Returns false if there is no room, which `make_room` mends.
+  // For any one thread. Returns false if there is no room, until `make_room` is called.
   __device__ __forceinline__ bool offer(float upper, int col) {
     if (col < first || col >= last || col == own) return true;
     const int place = atomicAdd(&count, 1);
@@ -103,8 +104,8 @@ struct Candidates {
     __syncwarp();
   }
 
-  // Frees at least a quarter of the buffer. Near-duplicates defeat the bounds, and are settled.
-  // With `finish`, always settles.
+  // Frees at least a quarter of the buffer. If the bounds cannot, as among near-duplicates, the
+  // keys are scored exactly. With `finish`, they always are.
   __device__ __forceinline__ void make_room(const SelectJob& job, const Query& query,
                                             Ranked* sorted, bool finish) {
     prune(job, query, sorted);

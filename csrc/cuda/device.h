@@ -86,7 +86,7 @@ void launch(const char* name, void (*kernel)(Job), dim3 grid, int threads, int s
   check(cudaSetDevice(static_cast<int>(job.stream.device)), name);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
         name);
-  kernel<<<grid, threads, shared_bytes, static_cast<cudaStream_t>(job.stream.handle)>>>(job);
+  kernel<<<grid, threads, shared_bytes, reinterpret_cast<cudaStream_t>(job.stream.handle)>>>(job);
   check(cudaGetLastError(), name);
 }
 

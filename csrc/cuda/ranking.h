@@ -13,7 +13,8 @@ constexpr int kMaxKept = 64;
 
 __device__ __forceinline__ int lane_id() { return threadIdx.x % kLanes; }
 
-// A rank above a reversed index, so that the larger integer is the better key. 0 is no key.
+// The rank's ordered bits, then the index's complement, so that the larger integer is the better
+// key. 0 is no key.
 using Ranked = uint64_t;
 
 __device__ __forceinline__ Ranked ranked(float rank, int col) {

@@ -9,6 +9,7 @@ Leading dimensions count as one flat dimension of *heads*. The key side may have
 head `h` then reads key head `h // (heads // key_heads)`.
 """
 
+from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple, Protocol
 
@@ -35,13 +36,13 @@ class Selection(NamedTuple):
     key_bias: Tensor | None = None  # v, [..., m]
     row_scale: Tensor | None = None  # [..., s], in place of `scale`
     mask: Tensor | None = None  # bool or float; broadcasts to [..., n, m]; read at the span's row
-    spans: Tensor | None = None  # [3, s] from `key_spans`, `first` ascending; None is (i, 0, m)
+    spans: Tensor | None = None  # [3, s]: row, start (ascending), stop; None is (i, 0, m)
     scale: float = 1.0
     slope: float = 1.0  # the value is z where z > 0, else slope·z
     exclude_self: bool = False
     k: int = 1  # from 1 to m
     softmax: bool = False
-    sparse: tuple[CSR, CSR] | None = None  # rows whose q·k replaces the pair "none"
+    sparse: tuple[CSR, CSR] | None = None  # sparse features, whose q·k replaces the pair "none"
 
 
 class Edges(NamedTuple):
@@ -56,6 +57,23 @@ class Edges(NamedTuple):
     col: Tensor
 
 
+class EdgeSumJob(NamedTuple):
+    """`out[t] = Σ weight[e]·term(target[t], source[s])` over the edges `e = (t, s)`."""
+
+    term: str  # of (a, b). "copy": b, "difference": a - b, "sign": sign(a - b), "distance": |a - b|
+    weight: Tensor  # in the shape of `edges.col`
+    source: Tensor
+    target: Tensor | None  # None for "copy"
+    edges: Edges
+    transpose: bool  # (t, s) is (col, row), and not (row, col)
+    shape: list[int]  # of `out` and `target`
+
+    def sides(self) -> tuple[Sequence[int], Sequence[int]]:
+        """The shapes of the edges' query side and key side."""
+        source = self.source.shape
+        return (source, self.shape) if self.transpose else (self.shape, source)
+
+
 class SweepJob(NamedTuple):
     """A program to run on every tile of an n×m grid. Tensors are contiguous, and may be empty."""
 
@@ -67,11 +85,15 @@ class SweepJob(NamedTuple):
     reach: Tensor | None  # [2, n]: a row adds nothing to an output outside these columns
 
 
+Selected = tuple[Tensor, Tensor, Tensor | None]
+"""What `select` returns: values, indices and softmax weights."""
+
+
 class Backend(Protocol):
     def describe(self) -> str:
         """One line for `gslk info`."""
 
-    def select(self, job: Selection) -> tuple[Tensor, Tensor, Tensor | None]:
+    def select(self, job: Selection) -> Selected:
         """Values, int64 indices and, if asked, the values' softmax; each `[..., s, k]`.
 
         Best first. Padding is -inf, -1 and 0. A row with no value above -inf has weights 0.
@@ -85,22 +107,8 @@ class Backend(Protocol):
         Equal pairs of rows give equal bits.
         """
 
-    def edge_sum(
-        self,
-        term: str,
-        weight: Tensor,
-        source: Tensor,
-        target: Tensor | None,
-        edges: Edges,
-        transpose: bool,
-        shape: list[int],
-    ) -> Tensor:
-        """`out[t] = Σ weight[e]·term(target[t], source[s])` over the edges `e = (t, s)`.
-
-        `(t, s)` is `(row, col)`, or `(col, row)` under `transpose`. The terms of `(a, b)` are
-        "copy": b (`target` is None), "difference": a - b, "sign": sign(a - b), "distance":
-        |a - b|. `weight` has the shape of `col`, and `out` and `target` have `shape`.
-        """
+    def edge_sum(self, job: EdgeSumJob) -> Tensor:
+        """The job's `out`."""
 
     def sparse_products(
         self, query: CSR, key: CSR, row: Tensor, col: Tensor, weight: Tensor | None
@@ -119,14 +127,18 @@ def heads(x: Tensor) -> int:
     return prod(x.shape[:-2])
 
 
-def mask_layout(mask: Tensor, query: Tensor) -> tuple[Tensor, int, int]:
-    """Where a mask's entries lie, so that it is read in place however it broadcasts.
+class MaskLayout(NamedTuple):
+    """Where a mask's entries lie, in elements, so that it is read in place with no copy."""
 
-    Returns, in elements: each head's offset, the stride of rows and the stride of keys.
-    """
+    offsets: Tensor  # of each head
+    row_stride: int
+    key_stride: int
+
+
+def mask_layout(mask: Tensor, query: Tensor) -> MaskLayout:
     mask = mask.expand(*query.shape[:-2], -1, -1)
     offsets = torch.zeros(1, dtype=torch.int64, device=mask.device)
     for size, stride in zip(mask.shape[:-2], mask.stride(), strict=False):
         offsets = (offsets[:, None] + torch.arange(size, device=mask.device) * stride).flatten()
     row_stride, key_stride = (mask.stride(i) if mask.shape[i] > 1 else 0 for i in (-2, -1))
-    return offsets, row_stride, key_stride
+    return MaskLayout(offsets, row_stride, key_stride)

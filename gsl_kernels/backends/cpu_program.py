@@ -1,20 +1,21 @@
 """A tile program as the table of `Step`s in `csrc/cpu/api.h`."""
 
-import struct
 from functools import lru_cache
 
+import _gsl_kernels as native
 import torch
 from torch import Tensor
 
-from .opcodes import OPCODES, OUTPUTS, Program, of_kind
+from .opcodes import OUTPUTS, Program, of_kind
 
-_OPS = list(OPCODES)
-_OPS.insert(_OPS.index("matrix") + 1, "flags")  # a matrix of booleans
 _ROW_WISE, _COL_WISE = of_kind("row"), of_kind("col")
 
 
 def _assign_tiles(program: Program) -> list[int]:
-    """Each step's tile, reused once nothing reads it, so that few share the cache."""
+    """The tile that holds each step's result, or -1 if the step needs none.
+
+    A tile is reused once no later step reads it, so that all of them stay in the L1 cache.
+    """
     last_use = {arg: i for i, step in enumerate(program) for arg in step.args}
     row_wise: list[bool] = []
     tiles: list[int] = []
@@ -30,16 +31,15 @@ def _assign_tiles(program: Program) -> list[int]:
 
 
 @lru_cache(512)
-def step_table(program: Program, widths: tuple[int, ...]) -> tuple[Tensor, int]:
+def step_table(program: Program, inputs: tuple[tuple[int, bool], ...]) -> tuple[Tensor, int]:
     """The table, and the number of tiles that it uses.
 
-    `widths` has each input's features: 0 for a vector, and -1 for a vector of booleans.
+    `inputs` has each tensor's number of features (0 for a vector), and whether it is boolean.
     """
-    table, tiles, out = bytearray(), _assign_tiles(program), len(widths)
+    table, tiles, out = bytearray(), _assign_tiles(program), len(inputs)
     for step, tile in zip(program, tiles, strict=True):
-        width = widths[step.data[0]] if step.data else 0
-        op = _OPS.index("flags" if width < 0 else step.op)
-        args, data = (*step.args, 0, 0, 0)[:3], (*step.data, *[0] * 6)[:6]
-        table += struct.pack("13qd", op, *args, *data, out, max(width, 0), tile, step.number)
+        width, boolean = inputs[step.data[0]] if step.data else (0, False)
+        places = {"out": out, "tile": tile, "width": width, "boolean": boolean}
+        table += native.pack_step(step._asdict() | places)
         out += step.op in OUTPUTS
     return torch.frombuffer(table, dtype=torch.int64), max(tiles) + 1

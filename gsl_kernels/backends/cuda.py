@@ -1,34 +1,29 @@
-"""Launchers of the CUDA C++ kernels. Each tuple lists the fields of a job in `csrc/cuda/api.h`.
+"""The CUDA C++ back end: the one-pass screen, and the sum over each query's kept rows.
 
-They cover the one-pass select and the aggregation. Triton prepares the select's operands, and
-serves every other case.
+Triton prepares the screen's operands, and serves every other case. Each dict names the fields of a
+job in `csrc/cuda/api.h`.
 """
 
-import struct
 from collections.abc import Callable
 from contextlib import nullcontext
 from math import prod
+from typing import Any
 
 import _gsl_kernels_cuda as native
 import torch
 from torch import Tensor
 
 from . import triton
-from .contracts import Edges, Selection
-from .cpu import DTYPES, PAIRS
-from .triton import edge_pairs, operands, screen, sparse_products, sweep, tuning
+from .contracts import EdgeSumJob, Selected, Selection, heads
+from .triton import edge_pairs, sparse_products, sweep
 from .triton.job import Job
+from .triton.operands import EXTRA, bytes_per_slot, prepare_keys, prepare_queries
+from .triton.screen import can_screen
+from .triton.tuning import tuning_for
 
-__all__ = [
-    "describe",
-    "edge_pairs",
-    "edge_sum",
-    "runs_on_host",
-    "select",
-    "sparse_products",
-    "sweep",
-]
+__all__ = ["edge_pairs", "sparse_products", "sweep"]  # Triton's, unchanged
 
+# The kernels refuse a job that breaks these limits.
 MAX_FEATURES = 128
 MAX_KEPT = 64
 _BLOCK_ROWS = 128
@@ -43,64 +38,56 @@ def runs_on_host() -> bool:
     return native.emulated and triton.runs_on_host()
 
 
-def address(x: Tensor | None) -> int:
-    return 0 if x is None else x.data_ptr()
-
-
-def _run(kernel: Callable[[bytes], None], device: torch.device, *fields: int | float) -> None:
+def _run(kernel: Callable[[Any], None], device: torch.device, fields: dict[str, Any]) -> None:
     on_gpu = device.type == "cuda"
-    stream = (device.index, torch.cuda.current_stream(device).cuda_stream) if on_gpu else (0, 0)
-    layout = "".join("d" if isinstance(field, float) else "Q" for field in fields)
+    handle = torch.cuda.current_stream(device).cuda_stream if on_gpu else 0
     with torch.cuda.device(device) if on_gpu else nullcontext():
-        kernel(struct.pack(f"qQ{layout}", *stream, *fields))
+        kernel(fields | {"stream": {"device": device.index or 0, "handle": handle}})
 
 
-def select(selection: Selection) -> tuple[Tensor, Tensor, Tensor | None]:
+def select(selection: Selection) -> Selected:
     fits = selection.query.shape[-1] <= MAX_FEATURES and selection.k <= MAX_KEPT
-    if selection.sparse or not (fits and screen.applies(selection)):
+    if selection.sparse or not (fits and can_screen(selection)):
         return triton.select(selection)
-    job = Job(selection, tuning.current(selection.query.device))
-    job.tile_by(_BLOCK_ROWS)
-    splits = job.splits(_BLOCK_ROWS)
-    size = job.chunk_size(8 * splits * job.k + operands.bytes_per_slot(job))
-    half, given = operands.prepare_keys(job, size), job.tensors
-    partial = job.scratch(torch.int64, size, splits, job.k) if splits > 1 else None
-    sizes = ("s", "m", "d", "k", "group", "exclude_self", "padded", "key_rows", "width")
-    tensors = (
-        *(given.query, given.key, given.query_bias, given.key_bias, given.row_scale, given.spans),
-        *(half.keys, half.key_extras, half.queries, half.query_extras),
-        *(partial, given.scores, given.indices, given.weights),
-    )
-    for chunk in job.chunks(size):
-        operands.prepare_queries(job, chunk)
-        _run(
-            native.select,
-            job.device,
-            *(DTYPES[given.query.dtype], PAIRS[selection.pair]),
-            *(*(job.args[name] for name in sizes), *chunk, splits),
-            *(float(selection.scale), float(selection.slope), *map(address, tensors)),
-        )
+    job = Job(selection, tuning_for(selection.query.device))
+    screen_in_one_pass(job)
     return job.results()
 
 
-def edge_sum(
-    term: str,
-    weight: Tensor,
-    source: Tensor,
-    target: Tensor | None,
-    edges: Edges,
-    transpose: bool,
-    shape: list[int],
-) -> Tensor:
-    gathers = term == "copy" and edges.row is None and not transpose
+def screen_in_one_pass(job: Job) -> None:
+    job.tile_by(_BLOCK_ROWS)
+    splits = job.splits(_BLOCK_ROWS)
+    size = job.chunk_size(8 * splits * job.k + bytes_per_slot(job))
+    operands = prepare_keys(job, size)
+    # These have the same names in Triton's kernels.
+    sizes = ("s", "m", "d", "k", "group", "padded", "key_rows", "width")
+    arrays = ("query", "key", "query_bias", "key_bias", "row_scale", "spans", "indices", "weights")
+    fields = {name: job.args[name] for name in (*sizes, "exclude_self", "scale", "slope")}
+    fields |= {name: getattr(job.tensors, name) for name in arrays}
+    fields |= {
+        "dtype": job.tensors.query.dtype,
+        "pair": job.selection.pair,
+        "extras": EXTRA.value,
+        "splits": splits,
+        "half_keys": operands.keys,
+        "key_extras": operands.key_extras,
+        "half_queries": operands.queries,
+        "query_extras": operands.query_extras,
+        "partial": job.scratch(torch.int64, size, splits, job.k) if splits > 1 else None,
+        "values": job.tensors.scores,
+    }
+    for chunk in job.chunks(size):
+        prepare_queries(job, chunk)
+        _run(native.screen, job.device, fields | {"start": chunk.start, "slots": chunk.size})
+
+
+def edge_sum(job: EdgeSumJob) -> Tensor:
+    weight, source, col = job.weight, job.source, job.edges.col
+    gathers = job.term == "copy" and job.edges.row is None and not job.transpose
     if not gathers or torch.float64 in (weight.dtype, source.dtype):
-        return triton.edge_sum(term, weight, source, target, edges, transpose, shape)
-    out, rows = weight.new_empty(shape), prod(shape[:-1])
-    tensors = (weight.contiguous(), edges.col.contiguous(), source.contiguous(), out)
-    _run(
-        native.aggregate,
-        out.device,
-        *(DTYPES[source.dtype], rows, edges.col.shape[-1], shape[-1]),
-        *(rows // prod(source.shape[:-2]), source.shape[-2], *map(address, tensors)),
-    )
+        return triton.edge_sum(job)
+    out, rows, (m, d) = weight.new_empty(job.shape), prod(job.shape[:-1]), source.shape[-2:]
+    sizes = {"rows": rows, "rows_per_head": rows // heads(source), "k": col.shape[-1], "m": m}
+    arrays = {"weight": weight.contiguous(), "col": col.contiguous(), "source": source.contiguous()}
+    _run(native.edge_sum, out.device, {"dtype": source.dtype, "d": d, "out": out} | sizes | arrays)
     return out

@@ -17,11 +17,12 @@ def mix(x: Tensor) -> Tensor:
 
 
 def absorbing_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a·b`, and 0 where either is 0, even beside NaN or infinity."""
     return (a * b).masked_fill_((a == 0) | (b == 0), 0)
 
 
 def combine(op: str, number: float, args: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    """Ids are int64 here."""
+    """Applies an opcode of the kind "arithmetic" or "mask". Ids are int64 here."""
     a, b = args[0], args[1 % len(args)]
     if op == "add":
         return a + (b if number == 1 else number * b)

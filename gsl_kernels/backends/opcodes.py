@@ -8,6 +8,8 @@ Two rules make thresholds safe. `mul` gives 0 if either factor is 0, even beside
 and the outputs likewise ignore their other factor where `a` is 0, so an entry that is not kept
 leaves no trace. And a pair has the same bits in every sweep and in the transpose, so the backward
 pass keeps the same entries as the forward pass.
+
+The C++ kernels take opcodes by name, and tests/native/test_bindings.py checks that they know these.
 """
 
 from typing import NamedTuple
@@ -64,7 +66,7 @@ PAIRS, MASKS, PRODUCTS = of_kind("pair"), of_kind("mask"), of_kind("product")
 OUTPUTS = of_kind("output", "product")
 
 MAX_ARRAYS = 256
-"""Inputs and outputs of one sweep; `kMaxArrays` in csrc/cpu/api.h."""
+"""The most inputs and outputs, together, that one sweep takes."""
 
 
 class Step(NamedTuple):

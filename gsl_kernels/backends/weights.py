@@ -8,17 +8,29 @@ from math import inf
 import torch
 from torch import Tensor
 
-from .contracts import Selection
+from .contracts import Selected, Selection
 
 
-def final_scores(job: Selection, ranks: Tensor, padding: Tensor) -> Tensor:
-    """`f(scale·(ranks + u))` for the ranks `pair + v` of a job's kept keys; -inf in padding."""
-    z = ranks if job.query_bias is None else ranks + job.query_bias[..., None]
+def final_scores(job: Selection, ranks: Tensor, padding: Tensor, scaled: bool = False) -> Tensor:
+    """`f(scale·(ranks + u))` for the ranks `pair + v` of a job's kept keys; -inf in padding.
+
+    With `scaled`, the ranks are `scale·(pair + v) + mask`, as under a float mask, and the result
+    is `f(ranks + scale·u)`.
+    """
+    scale = job.scale if job.row_scale is None else job.row_scale[..., None]
+    z = ranks
+    if job.query_bias is not None:
+        z = z + (scale * job.query_bias[..., None] if scaled else job.query_bias[..., None])
     if job.row_scale is not None:  # an infinite rank in padding would make its gradient NaN
-        z = z.masked_fill(padding, 0) * job.row_scale[..., None]
-    elif job.scale != 1:
-        z = z * job.scale
+        z = z.masked_fill(padding, 0)
+    if not scaled and (job.row_scale is not None or job.scale != 1):
+        z = z * scale
     return activate(z, job.slope).masked_fill(padding, -inf)
+
+
+def with_weights(job: Selection, values: Tensor, indices: Tensor) -> Selected:
+    """Adds the softmax if the job asks for it. Padding weighs 0, even in a row with a NaN."""
+    return values, indices, softmax(values).masked_fill(indices < 0, 0) if job.softmax else None
 
 
 def softmax(values: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..backends import resolve
-from ..backends.contracts import Edges
+from ..backends.contracts import Edges, EdgeSumJob
 from ..backends.dtypes import accumulator, cast
 from .registration import Gradients, operator
 
@@ -109,7 +109,8 @@ def edge_sum(
     kernels = resolve(backend, source.device)
     if 0 in (col.numel(), source.numel(), *shape):
         return weight.new_zeros(shape)
-    return kernels.edge_sum(term, weight, source, target, Edges(row, col), transpose, shape)
+    job = EdgeSumJob(term, weight, source, target, Edges(row, col), transpose, shape)
+    return kernels.edge_sum(job)
 
 
 def aggregate(

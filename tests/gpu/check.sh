@@ -11,7 +11,7 @@ interpret="(test_ties_go_to and screen) or test_every_step or take_one_launch"
 tests="tests/gpu tests/ops/test_properties.py"
 if [ "${1-}" = --full ]; then
   compile="not nvcc and not cuda_kernels"
-  interpret="triton or screen or cuda or test_tiles"
+  interpret="triton or screen or cuda or test_formula"
   tests="tests/gpu tests/ops"
 fi
 

@@ -25,7 +25,7 @@ import gsl_kernels as gk
 from gpu.ahead_of_time import compiling, dump
 from gpu.programs import NAMES, Programs, bag_of_words
 from gsl_kernels.backends import triton as backend
-from gsl_kernels.backends.contracts import Edges, Selection
+from gsl_kernels.backends.contracts import Edges, EdgeSumJob, Selection
 from gsl_kernels.backends.triton import tuning
 
 assert not backend.runs_on_host(), "set TRITON_INTERPRET=0"
@@ -66,11 +66,12 @@ def products(pair, term, dtype, d, n=5000, listed=False):
     scores = backend.edge_pairs(pair, x, x, weight, edges)
     for deterministic in (False, True):
         with mock.patch("torch.are_deterministic_algorithms_enabled", return_value=deterministic):
-            backend.edge_sum(term, scores, x, None if term == "copy" else x, edges, True, [n, d])
-    backend.edge_sum(term, scores, x, x, edges, False, [n, d])
+            target = None if term == "copy" else x
+            backend.edge_sum(EdgeSumJob(term, scores, x, target, edges, True, [n, d]))
+    backend.edge_sum(EdgeSumJob(term, scores, x, x, edges, False, [n, d]))
 
 
-def tiles(*names, dtype=torch.float32, n=100, m=90, **numbers):
+def sweeps(*names, dtype=torch.float32, n=100, m=90, **numbers):
     for name in names:
         programs = Programs(n, m, 64, dtype, "meta")
         programs.run(backend, getattr(programs, name)(**numbers))
@@ -109,9 +110,9 @@ CASES = {
     "additive": functools.partial(select, "none", torch.float32, 0, 8, spans=True, biases=True),
     "attention's products": functools.partial(products, "dot", "copy", torch.bfloat16, 64),
     "listed products": functools.partial(products, "l1", "sign", torch.float32, 3, listed=True),
-    "threshold": functools.partial(tiles, "thresholded"),
-    "every step": functools.partial(tiles, *NAMES),
-    "double threshold": functools.partial(tiles, "thresholded", dtype=torch.float64),
+    "threshold": functools.partial(sweeps, "thresholded"),
+    "every step": functools.partial(sweeps, *NAMES),
+    "double threshold": functools.partial(sweeps, "thresholded", dtype=torch.float64),
     "learned graphs": learned_graphs,
     "sparse features": sparse_features,
 }
@@ -198,11 +199,11 @@ def test_the_cuda_kernels_fit(tmp_path, arch):
         assert set(
             re.findall(r"STACK:(\d+)", dump(cubin.read_bytes(), "--dump-resource-usage"))
         ) == {"0"}
-        if source.stem == "select":
+        if source.stem == "screen":
             functions = dump(cubin.read_bytes(), "--dump-sass").split("Function : ")
-            selects = [text for text in functions if "select_kernel" in text.partition("\n")[0]]
-            assert selects and all(
-                x in text for x in ("HMMA", "LDSM", "LDGSTS") for text in selects
+            screens = [text for text in functions if "screen_kernel" in text.partition("\n")[0]]
+            assert screens and all(
+                x in text for x in ("HMMA", "LDSM", "LDGSTS") for text in screens
             )
 
 

@@ -9,6 +9,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import types
 from pathlib import Path
@@ -25,10 +26,10 @@ NAME = "_gsl_kernels_cuda"
 
 
 def _caller(function):
-    function.argtypes, function.restype = (ctypes.c_char_p, ctypes.c_size_t), ctypes.c_char_p
+    function.argtypes, function.restype = (ctypes.py_object,), ctypes.c_char_p
 
     def call(job):
-        if message := function(job, len(job)):
+        if message := function(job):
             raise RuntimeError(message.decode())
 
     return call
@@ -45,12 +46,12 @@ def _build():
     sources = ["-x", "c++", *sorted(CSRC.glob("cuda/*.cu")), HERE / "emulator/runtime.cpp"]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "emulator.so"
-        includes = [f"-I{HERE / 'emulator'}", f"-I{CSRC}"]
+        includes = [f"-I{HERE / 'emulator'}", f"-I{CSRC}", f"-I{sysconfig.get_path('include')}"]
         subprocess.run([compiler, *flags, *includes, *sources, "-o", path], check=True)
-        library = ctypes.CDLL(str(path))
+        library = ctypes.PyDLL(str(path))
     module = types.ModuleType(NAME)
     module.__spec__ = importlib.machinery.ModuleSpec(NAME, None)
-    module.select, module.aggregate = _caller(library.gsl_select), _caller(library.gsl_aggregate)
+    module.screen, module.edge_sum = _caller(library.gsl_screen), _caller(library.gsl_edge_sum)
     module.architectures, module.emulated = "the emulator", True
     return module
 

@@ -1,4 +1,4 @@
-"""Programs for the tile loop, written as formulas so that they reach every step."""
+"""Programs for a sweep, written as formulas so that they reach every step."""
 
 import torch
 

@@ -28,7 +28,7 @@ def job_for(pair, query, key, k, bias=None):
     selection = Selection(
         pair, query, key, None, None, bias, *[None] * 3, 1.0, 1.0, False, k, False
     )
-    return Job(selection, tuning.current(query.device))
+    return Job(selection, tuning.tuning_for(query.device))
 
 
 def candidates(pair, query, key, k, **changes):

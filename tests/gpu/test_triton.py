@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import gsl_kernels as gk
 from gsl_kernels.backends import chunked, triton
-from gsl_kernels.backends.contracts import Edges
-from gsl_kernels.backends.triton import best, job, stream, tuning
+from gsl_kernels.backends.contracts import Edges, EdgeSumJob
+from gsl_kernels.backends.triton import best, job, scan, tuning
 from ops.gpu_targets import DEVICE, TARGETS, running
 from ops.oracle import check_attention, check_same_as_reference, check_topk, make_score
 
@@ -42,7 +42,7 @@ def test_small_ragged_graphs_take_one_launch(launched):
     x, batch = torch.randn(200, 8), torch.arange(200) // 23
     with running("triton"):
         check_topk(ops.topk(x, x, 4, "l2", batch=batch), x, x, 4, "l2", batch=batch)
-    assert launched == ["stream_kernel"]
+    assert launched == ["scan_kernel"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -50,7 +50,7 @@ def test_few_queries_share_out_the_keys(launched, dtype):
     query, key = torch.randint(-3, 4, (5, 3)).to(dtype), torch.randint(-3, 4, (2000, 3)).to(dtype)
     with running("triton", processors=8, split_keys=600):
         check_same_as_reference(ops, query, key, 6, score="l2", attn_mask=torch.rand(2000) < 0.5)
-    assert launched == [stream.stream_kernel.fn.__name__, best.merge_kernel.fn.__name__]
+    assert launched == [scan.scan_kernel.fn.__name__, best.merge_kernel.fn.__name__]
 
 
 @pytest.mark.parametrize(("ops", "panel_bytes"), [(ops, 0), (TARGETS[-1], 1 << 20)])
@@ -61,11 +61,11 @@ def test_sparse_features_take_one_launch(launched, ops, panel_bytes):
         "exclude_self": True,
         "rows": torch.arange(40, 99, 3),
     }
-    with running(ops.backend, stream_csr=tuning.AMPERE.stream_csr, panel_bytes=panel_bytes):
+    with running(ops.backend, scan_csr=tuning.AMPERE.scan_csr, panel_bytes=panel_bytes):
         got = ops.topk(x.to_sparse(), x.to_sparse(), 3, **options)
     want = gk.topk(x, x, 3, **options)
     assert torch.equal(got.indices, want.indices) and torch.equal(got.values, want.values)
-    assert launched == ["stream_kernel"]
+    assert launched == ["scan_kernel"]
 
 
 @pytest.mark.parametrize("score", ["dot", "l2"])
@@ -98,7 +98,7 @@ def test_additive_followers_copy_their_leader(options):
 @pytest.mark.parametrize("term", ["copy", "difference"])
 @pytest.mark.parametrize("layout", ["lists", "pairs", "pairs transposed"])
 def test_sums_without_atomics(monkeypatch, layout, term):
-    monkeypatch.setattr(triton.sparse, "scatter_kernel", None)
+    monkeypatch.setattr(triton.edges, "scatter_kernel", None)
     query, key = torch.randn(2, 2, 30, 5), torch.randn(2, 1, 9, 5)
     edges = Edges(None, torch.randint(-1, 8, (2, 2, 30, 4), device=DEVICE))
     if layout != "lists":
@@ -107,9 +107,10 @@ def test_sums_without_atomics(monkeypatch, layout, term):
     transpose = layout != "pairs"
     own, other = (x.to(DEVICE) for x in ((key, query) if transpose else (query, key)))
     weight = torch.randn(edges.col.shape, device=DEVICE).masked_fill(edges.col < 0, torch.nan)
-    args = (term, weight, other, None if term == "copy" else own, edges, transpose, list(own.shape))
+    target = None if term == "copy" else own
+    sums = EdgeSumJob(term, weight, other, target, edges, transpose, list(own.shape))
     with running("triton"):
-        assert_close(triton.edge_sum(*args), chunked.edge_sum(*args), rtol=1e-5, atol=1e-5)
+        assert_close(triton.edge_sum(sums), chunked.edge_sum(sums), rtol=1e-5, atol=1e-5)
 
 
 def test_triton_is_imported_on_demand_and_refuses_the_cpu():

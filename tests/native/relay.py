@@ -29,15 +29,25 @@ class Pointer:
 
 
 def words(*values):
-    return b"".join(struct.pack("d" if isinstance(x, float) else "q", x) for x in values)
+    return struct.pack(f"{len(values)}q", *values)
 
 
-def call(process, number, fields, threads):
-    pointers = {i: Pointer(x) for i, x in enumerate(fields) if torch.is_tensor(x)}
+def tensors_in(field):
+    if isinstance(field, dict):
+        field = list(field.values())
+    if isinstance(field, list):
+        return [x for part in field for x in tensors_in(part)]
+    return [field] if torch.is_tensor(field) and field.numel() else []
+
+
+def call(process, number, pack, fields, threads):
+    # The extension lays the job out. The words that hold a tensor's address are its pointers.
+    job = memoryview(pack(fields)).cast("q")
+    tensors = {x.data_ptr(): x for x in tensors_in(fields)}
+    pointers = {i: Pointer(tensors[word]) for i, word in enumerate(job) if word in tensors}
     # One buffer for each storage, so that a query that is the key stays so.
     sizes = {x.storage.data_ptr(): x.storage.nbytes() for x in pointers.values()}
-    request = [words(number, threads, len(fields))]
-    request += [words(0 if i in pointers or x is None else x) for i, x in enumerate(fields)]
+    request = [words(number, threads, len(job), *job)]
     request += [words(len(sizes))]
     request += [words(size) + ctypes.string_at(start, size) for start, size in sizes.items()]
     request += [words(len(pointers))]
@@ -61,4 +71,5 @@ def pytest_configure(config):
     config.add_cleanup(process.communicate)
     table = API.read_text().split("struct Kernels")[1]
     for number, name in enumerate(re.findall(r"void \(\*(\w+)\)", table)):
-        setattr(cpu.native, name, partial(call, process, number))
+        pack = getattr(cpu.native, f"pack_{name}")
+        setattr(cpu.native, name, partial(call, process, number, pack))

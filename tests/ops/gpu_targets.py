@@ -21,7 +21,7 @@ def running(backend, eager=False, **changes):
         changes = {"large_keys": 0, "large_work": 0, "sample_cost": 4} | changes
         changes = {"split_keys": 128 if interpreter.GPU else 200, "processors": 2} | changes
     stand_in = emulation.emulating if backend == "cuda" else interpreter.interpreting
-    tuned = tuning.current(torch.device(DEVICE))._replace(**changes)
+    tuned = tuning.tuning_for(torch.device(DEVICE))._replace(**changes)
     with contextlib.nullcontext() if interpreter.GPU else stand_in(), tuning.forced(tuned):
         yield
 

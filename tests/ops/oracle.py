@@ -62,7 +62,9 @@ def check_topk(top, query, key, k, score="dot", **options):
         terms = terms + mask.double().abs().nan_to_num(posinf=0)
     if options.get("rows") is not None:
         terms = terms[..., options["rows"], :]
-    steps = query.shape[-1] * getattr(score, "heads", 1) + (2 if score in ("dot", "l2") else 6)
+    # Promise 1. A cosine first scales its rows to length 1, which rounds too.
+    cosine = score == "cosine" or isinstance(score, gk.scores.WeightedCosine)
+    steps = query.shape[-1] * getattr(score, "heads", 1) + (6 if cosine else 2)
     error = terms * steps * torch.finfo(values.dtype).eps
     want = activate(z.gather(-1, at), getattr(score, "slope", 1))
     assert ((values - want).abs() <= error.gather(-1, at))[kept].all()

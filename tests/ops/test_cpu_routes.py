@@ -1,17 +1,23 @@
-"""The CPU select's fast routes against its plain sweep, which they must equal bit for bit.
+"""The CPU select's fast routes against its exact scan, which they must equal bit for bit.
 
-A key bias of zero changes no score, but rules out the screen, the triangle and the tree. The sizes
-here are just large enough for each route to be taken.
+A key bias of zero changes no score, but rules out the screens, the triangle and the tree. The sizes
+here are just large enough for each route, and each test asserts that it was taken.
 """
 
+import platform
 from math import inf, nan
+from unittest import mock
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import gsl_kernels as gk
+from gsl_kernels.backends import cpu
 from ops.oracle import SCORES, check_same_as_reference, check_topk, make_score
+
+HAS_SCREENS = platform.machine() in ("x86_64", "AMD64")
+NOT_FINITE = ("nan", "inf")
 
 
 class Plain(gk.scores.Score):
@@ -23,10 +29,36 @@ class Plain(gk.scores.Score):
         return gk.scores.Lowered(self.pair, query, key, key_bias=key.new_zeros(key.shape[:-1]))
 
 
-def check_route(query, key, k, pair, **options):
-    got = gk.topk(query, key, k, pair, **options)
-    want = gk.topk(query, key, k, Plain(query.shape[-1], pair), **options)
+@pytest.fixture(autouse=True)
+def _two_threads():
+    """The choice of route depends on the number of threads."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def traced(function, *args, **options):
+    """A call's result, and the names of the routes that it took."""
+    taken, select = torch.zeros(len(cpu.native.routes), dtype=torch.int64), cpu.native.select
+
+    def recording(fields, threads):
+        select(fields | {"routes": taken}, threads)
+
+    with mock.patch.object(cpu.native, "select", recording):
+        result = function(*args, **options)
+    return result, {name for name, on in zip(cpu.native.routes, taken, strict=True) if on}
+
+
+def check_route(route, query, key, k, pair, **options):
+    """Checks that the call takes `route`, and gives the exact scan's bits. Returns its record."""
+    got, routes = traced(gk.topk, query, key, k, pair, **options)
+    want, plain = traced(gk.topk, query, key, k, Plain(query.shape[-1], pair), **options)
     assert_close(tuple(got), tuple(want), rtol=0, atol=0, equal_nan=True)
+    assert plain - {"split_keys"} == {"exact"}
+    route = "exact" if route.endswith("screen") and not HAS_SCREENS else route
+    assert routes - {"triangle", "split_keys", "unsettled"} == {route}
+    return routes
 
 
 def spoil(x, value):
@@ -53,13 +85,21 @@ DATA = {
 }
 PAIRS = pytest.mark.parametrize("pair", ["dot", "l2"])
 
+# Data whose scores lie so close together that a probe finds the int16 screen not worth running.
+CLOSE = {"far clusters", "duplicates", "near duplicates", "uneven norms", "tiny"}
+PROBE_REFUSES = {"dot": CLOSE | {"integers"}, "l2": CLOSE | {"one large column", "zero rows"}}
+
 
 @PAIRS
 @pytest.mark.parametrize("kind", [kind for kind in DATA if kind != "underflow"])
 def test_screen_and_triangle(cpu_ops, kind, pair):
     x = DATA[kind](torch.randn(1700, 33))
-    check_route(x[700:900], x, 7, pair)
-    check_route(x, x, 5, pair, exclude_self=True)
+    route = "exact" if kind in NOT_FINITE else "int16_screen"
+    routes = check_route(route, x[700:900], x, 7, pair)  # too few queries for a probe
+    if HAS_SCREENS and kind in ("normal", "duplicates"):
+        assert ("unsettled" in routes) == (kind == "duplicates")
+    route = "exact" if kind in PROBE_REFUSES[pair] else route
+    assert "triangle" in check_route(route, x, x, 5, pair, exclude_self=True)
 
 
 @PAIRS
@@ -70,10 +110,14 @@ def test_float64_screen(cpu_ops, kind, pair):
         "beyond float32": lambda x: x * 1e60,
     }
     x = (DATA | own)[kind](torch.randn(900, 33, dtype=torch.float64))
-    check_route(x[300:500], x, 3, pair, scale=0.5)
+    route = "exact" if kind in (*NOT_FINITE, "beyond float32") else "float32_screen"
+    routes = check_route(route, x[300:500], x, 3, pair, scale=0.5)
+    if HAS_SCREENS and kind in ("normal", "ties in float32"):
+        assert ("unsettled" in routes) == (kind == "ties in float32")
     if kind == "normal":
-        check_route(x, x, 5, pair, exclude_self=True, attn_mask=torch.ones(900, 900).tril().bool())
-        check_route(x.expand(2, -1, -1), x, 1, pair, ptr=torch.tensor([0, 2, 900]))
+        mask = torch.ones(900, 900).tril().bool()
+        check_route(route, x, x, 5, pair, exclude_self=True, attn_mask=mask)
+        check_route(route, x.expand(2, -1, -1), x, 1, pair, ptr=torch.tensor([0, 2, 900]))
 
 
 def leaning(x):
@@ -88,6 +132,7 @@ BYTE_DATA = {
     "peaks": lambda x: x + 5 * x.sign() * (torch.arange(x.shape[1]) % 33 == 0),  # four in a word
     "leaning": leaning,
     "small": lambda x: x * 1e-12,
+    "a few zero rows": lambda x: x * (torch.arange(len(x)) % 400 > 0)[:, None],
     **{kind: DATA[kind] for kind in ("normal", "offset", "zero rows")},
 }
 
@@ -98,78 +143,100 @@ def test_int8_screen(cpu_ops, kind, pair):
     if cpu_ops.name != "avx2":
         pytest.skip("only AVX2 has it")
     x = BYTE_DATA[kind](torch.randn(8000, 131))
-    check_route(x[:970], x, 2, pair)
+    refused = {"dot": "int16_screen", "l2": "exact"}[pair]  # the probe meets too many ties
+    check_route(refused if kind == "zero rows" else "int8_screen", x[:970], x, 2, pair)
     if kind == "normal":
-        check_route(x[:970, :63], x[:, :63], 5, pair, attn_mask=torch.rand(8000) < 0.9)
+        mask = torch.rand(8000) < 0.9
+        check_route("int8_screen", x[:970, :63], x[:, :63], 5, pair, attn_mask=mask)
         x = torch.randn(11_000, 131)
-        check_route(x, x, 2, pair, exclude_self=True)
+        assert "triangle" in check_route("int8_screen", x, x, 2, pair, exclude_self=True)
 
 
 @PAIRS
 def test_screen_with_scopes_and_heads(cpu_ops, pair):
     query, key = torch.randn(2, 2, 1900, 40), torch.randn(2, 1, 1900, 40)
     batch = (torch.arange(1900) >= 5).long() + (torch.arange(1900) >= 1800)
-    check_route(query, key, 4, pair, batch=batch, rows=torch.randperm(1900)[:300])
-    check_route(query[0], key[0], 4, pair, is_causal=True, attn_mask=torch.rand(1900) < 0.5)
-    check_route(key, key, 4, pair)
+    route = "int16_screen"
+    check_route(route, query, key, 4, pair, batch=batch, rows=torch.randperm(1900)[:300])
+    check_route(route, query[0], key[0], 4, pair, is_causal=True, attn_mask=torch.rand(1900) < 0.5)
+    assert "triangle" in check_route(route, key, key, 4, pair)
     wide = torch.randn(600, 1100)
-    check_route(wide[:130], wide, 2, pair)
+    check_route(route, wide[:130], wide, 2, pair)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("kind", DATA)
 def test_tree(cpu_ops, kind, dtype):
     x = DATA[kind](torch.randn(900, 3, dtype=dtype))
-    check_route(x, x, 9, "l2", exclude_self=True)
-    check_route(x, DATA["integers"](torch.randn(777, 3, dtype=dtype)), 1, "l2")
+    check_route("exact" if kind in NOT_FINITE else "tree", x, x, 9, "l2", exclude_self=True)
+    check_route("tree", x, DATA["integers"](torch.randn(777, 3, dtype=dtype)), 1, "l2")
 
 
 def test_tree_with_scopes_and_heads(cpu_ops):
     batch = torch.repeat_interleave(torch.tensor([1, 1500, 0, 33, 1400]))
     x = torch.randn(2, len(batch), 2)
-    check_route(x, x, 20, "l2", batch=batch)
-    check_route(x, x[0], 3, "l2", batch=batch, rows=torch.randperm(len(batch))[:2500])
-    check_route(x, x, 3, "l2", batch=batch, key_batch=batch.clamp(1, 3), exclude_self=True)
-    check_route(x, x, 3, "l2", is_causal=True)
+    check_route("tree", x, x, 20, "l2", batch=batch)
+    check_route("tree", x, x[0], 3, "l2", batch=batch, rows=torch.randperm(len(batch))[:2500])
+    check_route("tree", x, x, 3, "l2", batch=batch, key_batch=batch.clamp(1, 3), exclude_self=True)
+    check_route("exact", x, x, 3, "l2", is_causal=True)
     cloud = torch.rand(5000, 8)
-    check_route(cloud, cloud, 4, "l2")
+    check_route("tree", cloud, cloud, 4, "l2")
 
 
 @PAIRS
 @pytest.mark.parametrize("kind", ["normal", "integers", "nan", "inf"])
 def test_mostly_zero_rows(cpu_ops, kind, pair):
     x = DATA[kind](torch.randn(150, 130) * 3 * (torch.rand(150, 130) < 0.03))
-    dense_sized = gk.topk(x[:100], x, 6, pair)  # too few queries to repay compressing the keys
-    got = gk.topk(x, x, 6, pair)
-    assert_close([y[:100] for y in got], list(dense_sized), rtol=0, atol=0, equal_nan=True)
+    # Too few queries to repay listing the keys' non-zeros.
+    few, routes = traced(gk.topk, x[:100], x, 6, pair)
+    assert routes == {"exact"}
+    got, routes = traced(gk.topk, x, x, 6, pair)
+    suits = kind == "integers" or (kind, pair) == ("normal", "dot")
+    assert routes == {"nonzeros" if suits else "exact"}
+    assert_close([y[:100] for y in got], list(few), rtol=0, atol=0, equal_nan=True)
     if kind == "integers":
         check_same_as_reference(cpu_ops, x, x, 6, score=pair)
+
+
+def test_additive_scores_rank_the_keys_once(cpu_ops):
+    x, score = torch.randn(300, 5), make_score("Additive", 5)
+    options = {"exclude_self": True, "ptr": torch.tensor([0, 3, 300])}
+    got, routes = traced(gk.topk, x, x, 6, score, **options)
+    want, masked = traced(gk.topk, x, x, 6, score, attn_mask=torch.ones(300) > 0, **options)
+    assert (routes, masked) == ({"additive"}, {"exact"})
+    assert_close(tuple(got), tuple(want), rtol=0, atol=0)
+
+
+def test_sparse_features_take_the_csr_route(cpu_ops):
+    x = torch.randn(100, 30) * (torch.rand(100, 30) < 0.2)
+    got, routes = traced(gk.topk, x.to_sparse(), x.to_sparse(), 6)
+    assert routes == {"csr"}
+    assert_close(tuple(got), tuple(gk.topk(x, x, 6)), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("k", [1, 12])
 def test_few_queries_share_out_the_keys(cpu_ops, k):
     query, key = torch.randn(3, 9).round(), torch.randn(20_000, 9).round()
-    check_same_as_reference(cpu_ops, query, key, k)
+    _, routes = traced(check_same_as_reference, cpu_ops, query, key, k)
+    assert routes == {"exact", "split_keys"}
 
 
 def test_many_keys_are_shared_out_for_hundreds_of_queries(cpu_ops):
     query, key = torch.randn(300, 48).round(), torch.randn(9000, 48).round()
     want = (query.double() @ key.double().T).sort(descending=True, stable=True).indices[:, :2]
-    assert torch.equal(gk.topk(query, key, 2).indices, want)
-    assert torch.equal(gk.topk(query[:70], key, 2).indices, want[:70])
+    for queries in (300, 70):
+        top, routes = traced(gk.topk, query[:queries], key, 2)
+        assert torch.equal(top.indices, want[:queries]) and "split_keys" in routes
 
 
 @pytest.mark.parametrize("name", SCORES)
 def test_results_do_not_depend_on_threads(cpu_ops, name):
     score, inputs = make_score(name, 24), [torch.randn(1600, 24, requires_grad=True) for _ in "qv"]
-    before, results = torch.get_num_threads(), []
-    try:
-        for threads in (1, 3):
-            torch.set_num_threads(threads)
-            out = gk.topk_attention(inputs[0], *inputs, 8, score=score)
-            results.append((out, *torch.autograd.grad(out.square().sum(), inputs)))
-    finally:
-        torch.set_num_threads(before)
+    results = []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        out = gk.topk_attention(inputs[0], *inputs, 8, score=score)
+        results.append((out, *torch.autograd.grad(out.square().sum(), inputs)))
     assert_close(*results, rtol=0, atol=0)
 
 

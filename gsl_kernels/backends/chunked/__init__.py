@@ -1,15 +1,16 @@
 """The primitives in plain torch, a bounded chunk at a time, for devices that have no kernel."""
 
+from collections.abc import Sequence
 from math import inf, prod
 
 import torch
 from torch import Tensor
 
-from .. import weights as _weights
-from ..contracts import Edges, Selection, heads
+from ..contracts import Edges, EdgeSumJob, Selected, Selection, heads
 from ..dtypes import accumulator
+from ..weights import final_scores, with_weights
+from .formula import sparse_dot, sparse_products, sweep
 from .terms import CHUNK, TERMS, pair_values
-from .tiles import sparse_dot, sparse_products, sweep
 
 __all__ = ["describe", "edge_pairs", "edge_sum", "select", "sparse_products", "sweep"]
 
@@ -38,16 +39,15 @@ def _ranks(job: Selection, query: Tensor, key: Tensor, rows: Tensor) -> Tensor:
     return torch.cat(blocks, 1)
 
 
-def select(job: Selection) -> tuple[Tensor, Tensor, Tensor | None]:
+def select(job: Selection) -> Selected:
     lead, s, m = job.query.shape[:-2], job.query.shape[-2], job.key.shape[-2]
     query, key = _matrix(job.query), _matrix(job.key)
     cols = torch.arange(m, device=key.device)
-    values = query.new_empty((len(query), job.k))
-    indices = torch.empty_like(values, dtype=torch.int64)
+    ranks = query.new_empty((len(query), job.k))
+    indices = torch.empty_like(ranks, dtype=torch.int64)
     step = max(1, CHUNK // (4 * m))
-    for at in torch.arange(len(query), device=key.device).split(
-        min(step, 128) if job.sparse else step
-    ):
+    step = min(step, 128) if job.sparse else step
+    for at in torch.arange(len(query), device=key.device).split(step):
         head, row = at // s, at % s
         rank = _ranks(job, query, key, at)
         eligible = torch.ones_like(rank, dtype=torch.bool)
@@ -56,27 +56,25 @@ def select(job: Selection) -> tuple[Tensor, Tensor, Tensor | None]:
             eligible &= (cols >= first[:, None]) & (cols < last[:, None])
         if job.exclude_self:
             eligible &= cols != row[:, None]
-        scale = job.scale if job.row_scale is None else job.row_scale.reshape(-1)[at, None]
-        bias = 0 if job.query_bias is None else job.query_bias.reshape(-1)[at, None]
-        z = scale * (rank + bias)
         if job.mask is not None:
             where = torch.unravel_index(head, lead) if lead else ()
             mask = job.mask.expand(*lead, -1, m)[(*where, row % job.mask.shape[-2])]
             eligible &= mask if mask.dtype == torch.bool else mask != -inf
             if mask.dtype != torch.bool:
+                scale = job.scale if job.row_scale is None else job.row_scale.reshape(-1)[at, None]
                 rank = scale * rank + mask.to(rank.dtype)
-                z = rank + scale * bias
+        # Best first, then the eligible first. Stable sorts leave ties to the lower index.
         order = rank.argsort(dim=1, descending=True, stable=True)
         order = order.gather(1, (~eligible).gather(1, order).argsort(dim=1, stable=True))
         order = order[:, : job.k]
-        padding = ~eligible.gather(1, order)
-        values[at] = _weights.activate(z.gather(1, order), job.slope).masked_fill(padding, -inf)
-        indices[at] = order.masked_fill(padding, -1)
-    values, indices = values.view(*lead, s, job.k), indices.view(*lead, s, job.k)
-    return values, indices, _weights.softmax(values) if job.softmax else None
+        ranks[at] = rank.gather(1, order) + 0.0  # -0 becomes 0, as in the kernels
+        indices[at] = order.masked_fill(~eligible.gather(1, order), -1)
+    ranks, indices = ranks.view(*lead, s, job.k), indices.view(*lead, s, job.k)
+    scaled = job.mask is not None and job.mask.is_floating_point()
+    return with_weights(job, final_scores(job, ranks, indices < 0, scaled), indices)
 
 
-def _edge_chunks(edges: Edges, key_shape: list[int]) -> list[tuple[Tensor, ...]]:
+def _edge_chunks(edges: Edges, key_shape: Sequence[int]) -> list[tuple[Tensor, ...]]:
     """Flat positions, rows and columns of the edges that are not padding."""
     col = edges.col.reshape(-1)
     at = (col >= 0).nonzero().squeeze(1)
@@ -94,7 +92,7 @@ def _edge_chunks(edges: Edges, key_shape: list[int]) -> list[tuple[Tensor, ...]]
 def edge_pairs(
     pair: str, query: Tensor, key: Tensor, weight: Tensor | None, edges: Edges
 ) -> Tensor:
-    chunks = _edge_chunks(edges, list(key.shape))
+    chunks = _edge_chunks(edges, key.shape)
     query, key = _matrix(query), _matrix(key)
     out = query.new_zeros(edges.col.numel())
     for at, row, col in chunks:
@@ -102,21 +100,12 @@ def edge_pairs(
     return out.view(edges.col.shape)
 
 
-def edge_sum(
-    term: str,
-    weight: Tensor,
-    source: Tensor,
-    target: Tensor | None,
-    edges: Edges,
-    transpose: bool,
-    shape: list[int],
-) -> Tensor:
-    chunks = _edge_chunks(edges, shape if transpose else list(source.shape))
-    source, weight = _matrix(source), weight.reshape(-1, 1)
-    target = None if target is None else _matrix(target)
-    out = source.new_zeros(shape)
-    for at, row, col in chunks:
-        to, origin = (col, row) if transpose else (row, col)
-        terms = source[origin] if target is None else TERMS[term](target[to] - source[origin])
-        out.view(-1, shape[-1]).index_add_(0, to, terms * weight[at])
+def edge_sum(job: EdgeSumJob) -> Tensor:
+    source, weight = _matrix(job.source), job.weight.reshape(-1, 1)
+    target = None if job.target is None else _matrix(job.target)
+    out = source.new_zeros(job.shape)
+    for at, row, col in _edge_chunks(job.edges, job.sides()[1]):
+        to, origin = (col, row) if job.transpose else (row, col)
+        terms = source[origin] if target is None else TERMS[job.term](target[to] - source[origin])
+        out.view(-1, job.shape[-1]).index_add_(0, to, terms * weight[at])
     return out

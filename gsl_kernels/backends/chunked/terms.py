@@ -1,4 +1,4 @@
-"""What all the primitives of the chunked back end share."""
+"""Pair scores and edge terms in torch, for all the primitives of the chunked back end."""
 
 import torch
 from torch import Tensor

@@ -1,26 +1,20 @@
-"""Every primitive in Triton. docs/gpu.md describes the kernels; `select` here picks among them."""
+"""The Triton back end. `select` here chooses the route, and docs/gpu.md describes the kernels."""
 
 import torch
 import triton
-from torch import Tensor
 
-from ..contracts import Selection
-from . import additive, screen, stream, tuning
+from ..contracts import Selected, Selection
+from .additive import rank_keys_once
 from .csr import sparse_products
+from .edges import edge_pairs, edge_sum
+from .formula.sweep import sweep
 from .job import Job, is_large
 from .launch import INTERPRETED
-from .sparse import edge_pairs, edge_sum
-from .tiles import sweep
+from .scan import scan_csr, scan_exactly
+from .screen import can_screen, screen_in_two_passes
+from .tuning import tuning_for
 
-__all__ = [
-    "describe",
-    "edge_pairs",
-    "edge_sum",
-    "runs_on_host",
-    "select",
-    "sparse_products",
-    "sweep",
-]
+__all__ = ["edge_pairs", "edge_sum", "runs_on_host", "select", "sparse_products", "sweep"]
 
 
 def describe() -> str:
@@ -35,16 +29,16 @@ def runs_on_host() -> bool:
     return INTERPRETED
 
 
-def select(selection: Selection) -> tuple[Tensor, Tensor, Tensor | None]:
-    tuned = tuning.current(selection.query.device)
-    large = not selection.sparse and is_large(selection, tuned)
-    if large and additive.applies(selection):
-        return additive.select(selection, tuned)
-    job = Job(selection, tuned)
-    if large and screen.applies(selection):
-        screen.select(job)
+def select(selection: Selection) -> Selected:
+    tuning = tuning_for(selection.query.device)
+    large = not selection.sparse and is_large(selection, tuning)
+    if large and selection.pair == "none" and selection.mask is None:
+        return rank_keys_once(selection, tuning)
+    job = Job(selection, tuning)
+    if large and can_screen(selection):
+        screen_in_two_passes(job)
     elif selection.sparse:
-        stream.select_sparse(job, *selection.sparse)
+        scan_csr(job, *selection.sparse)
     else:
-        stream.select(job)
+        scan_exactly(job)
     return job.results()

@@ -1,4 +1,4 @@
-"""Each query's best keys: a sorted list in registers, and its way into the results.
+"""Keeps each query's best keys as a sorted list in registers, and writes them as results.
 
 An entry is an *order* and a key's index. The order is an integer that sorts as the rank does,
 with NaN on top and an empty entry below -inf.
@@ -75,7 +75,7 @@ def insert(
     orders = tl.where(hit, orders, empty)
     places = tl.broadcast_to(tl.arange(0, best.shape[1])[None, :], best.shape)
     before = tl.maximum(places - 1, 0)
-    # Taking the best first bounds a tile's steps by k, in whatever order its keys come.
+    # Inserting the best hit first needs at most k steps, in whatever order the keys come.
     for _ in range(tl.minimum(tl.max(tl.sum(hit.to(tl.int32), 1)), k)):
         top = tl.max(orders, 1, keep_dims=True)
         top_col = tl.min(tl.where(orders == top, cols, NO_KEY), 1, keep_dims=True)
@@ -176,7 +176,10 @@ def merge_kernel(
 
 
 def merge(job: Job, chunk: Chunk, lists: Lists, filled: int, counts: Any = None) -> None:
-    """A query's list holds `counts` entries, or `filled` if that is None or above capacity."""
+    """Sorts each query's list into its results.
+
+    A list holds `counts` entries, or `filled` where that is None or above the capacity.
+    """
     tile = job.tuning.merge
     job.launch(
         merge_kernel,

@@ -12,14 +12,14 @@ import triton.language as tl
 from torch import Tensor
 
 from ..csr import CSR
-from . import tuning
 from .launch import Index, cdiv, kernel, launch
+from .tuning import tuning_for
 
 
 class Rows(NamedTuple):
     """The tensors of a `CSR`."""
 
-    entries: Any  # the values: Triton's tuples keep that name for themselves
+    entries: Any  # Triton reserves the name `values` in a tuple
     ptr: Any
     col: Any
 
@@ -32,21 +32,24 @@ class Panel(NamedTuple):
     """Each line's feature, ascending in its block; None if every block has a line for each."""
     bounds: Any
     """Where each block's lines start."""
-    poison: Any
-    """NaN for a key that is not finite, and 0 for the others."""
+    nans: Any
+    """NaN for a key that is not finite, and 0 for the others. It is added to their scores."""
 
 
 def rows_of(x: CSR) -> Rows:
-    return Rows._make(part.contiguous() for part in x[:3])
+    return Rows(x.values.contiguous(), x.ptr.contiguous(), x.col.contiguous())
 
 
 def panel_of(key: CSR, block: int) -> Panel:
-    """Takes the tuning's `panel_bytes`, or `block` values for each entry if that is more."""
+    """Spreads the keys into blocks of `block`.
+
+    The panel takes at most `Tuning.panel_bytes`, or `block` values an entry if that is more.
+    """
     (m, width), values, row = key.shape, key.values, key.rows()
     blocks, features = cdiv(m, block), None
     line = row // block * width + key.col
     starts = torch.arange(blocks + 1, device=row.device)
-    spare = tuning.current(row.device).panel_bytes // (block * values.element_size())
+    spare = tuning_for(row.device).panel_bytes // (block * values.element_size())
     if blocks * width <= max(len(line), spare):
         count, bounds = blocks * width, starts * width
     else:  # A feature that several keys share uses the first of their lines.
@@ -54,8 +57,8 @@ def panel_of(key: CSR, block: int) -> Panel:
         count, bounds = len(line), key.ptr[(starts * block).clamp_max_(m)]
         line, features = torch.searchsorted(ordered, line), ordered % width
     lines = values.new_zeros(count * block).scatter_(0, line * block + row % block, values)
-    poison = values.new_zeros(blocks * block).index_add_(0, row, values * 0)
-    return Panel(lines, features, bounds, poison)
+    nans = values.new_zeros(blocks * block).index_add_(0, row, values * 0)
+    return Panel(lines, features, bounds, nans)
 
 
 @triton.jit
@@ -125,16 +128,16 @@ def panel_products(
     Shared features are added in ascending order, so the bits are the same with sides exchanged.
     """
     first, last, longest = extent(query.ptr, rows, rows >= 0)
-    poison = tl.zeros(rows.shape, query.entries.dtype.element_ty)
-    total = poison[:, None] + tl.load(panel.poison + block * COLS + tl.arange(0, COLS))[None, :]
+    nans = tl.zeros(rows.shape, query.entries.dtype.element_ty)
+    total = nans[:, None] + tl.load(panel.nans + block * COLS + tl.arange(0, COLS))[None, :]
     for place in range(longest):
         live = first + place < last
         value = tl.load(query.entries + first + place, mask=live, other=0.0)
         feature = tl.load(query.col + first + place, mask=live, other=0)
         keys = panel_lines(panel, block, feature, live, COLS)
         total = tl.fma(tl.broadcast_to(value[:, None], keys.shape), keys, total)
-        poison += value * 0
-    return total + poison[:, None]
+        nans += value * 0
+    return total + nans[:, None]
 
 
 @kernel
@@ -194,7 +197,7 @@ def sparse_products(
     query: CSR, key: CSR, row: Tensor, col: Tensor, weight: Tensor | None
 ) -> Tensor:
     out = query.values.new_empty(len(col if weight is None else query.col))
-    tile = tuning.current(out.device).csr
+    tile = tuning_for(out.device).csr
     args: dict[str, Any] = {"out": out, "key": rows_of(key), "count": len(out), **tile.options()}
     args["maxnreg"] = 255  # or ptxas spills a few registers to fit one more block
     grid = (cdiv(len(out), tile.rows),)
@@ -205,7 +208,6 @@ def sparse_products(
         row, order = row.sort(stable=True)
         ptr = torch.searchsorted(row, torch.arange(len(query.ptr), device=row.device))
         args |= {"features": query.col.contiguous(), "owner": query.rows()}
-        launch(
-            csr_sums_kernel, grid, out.device, edges=Rows(weight[order], ptr, col[order]), **args
-        )
+        edges = Rows(entries=weight[order], ptr=ptr, col=col[order])
+        launch(csr_sums_kernel, grid, out.device, edges=edges, **args)
     return out

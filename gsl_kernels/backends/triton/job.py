@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import weights as _weights
-from ..contracts import Selection, heads, mask_layout
+from ..contracts import Selected, Selection, heads, mask_layout
 from ..dtypes import accumulator
+from ..weights import with_weights
 from .launch import cdiv, launch, power_of_two, round_up
 from .tuning import Tuning
 
@@ -23,7 +23,7 @@ MAX_KEPT = 128
 
 
 class Tensors(NamedTuple):
-    """Those of `Selection`, contiguous but for the mask, and the results."""
+    """The tensors of a `Selection`, contiguous except for the mask, and its results."""
 
     query: Any
     key: Any
@@ -34,24 +34,25 @@ class Tensors(NamedTuple):
     mask: Any
     mask_offsets: Any
     spans: Any
-    scores: Any  # the values: Triton's tuples keep that name for themselves
+    scores: Any  # Triton reserves the name `values` in a tuple
     indices: Any
     weights: Any
 
 
 class Chunk(NamedTuple):
+    """The slots that one launch covers."""
+
     start: int
     size: int
 
 
 def is_large(selection: Selection, tuning: Tuning) -> bool:
-    """Whether the streaming kernel alone would take longer than ten launches."""
+    """True if the exact scan would take longer than the ten launches of another route."""
     (s, d), m = selection.query.shape[-2:], selection.key.shape[-2]
     work = heads(selection.query) * s * m * (d + 64)
     # The host cannot see how short the spans are, and in a batch of graphs most are.
-    return m >= tuning.large_keys and work >= tuning.large_work * (
-        1 if selection.spans is None else 8
-    )
+    enough = tuning.large_work * (1 if selection.spans is None else 8)
+    return m >= tuning.large_keys and work >= enough
 
 
 class Job:
@@ -68,10 +69,11 @@ class Job:
         indices = torch.empty_like(values, dtype=torch.int64)
         weights = torch.empty_like(values) if selection.softmax and self.k <= MAX_KEPT else None
         offsets, row_stride, key_stride = (None, 0, 0) if mask is None else mask_layout(mask, query)
-        *dense, spans = (
-            None if x is None else x.contiguous() for x in (*selection[1:7], selection.spans)
-        )
-        self.tensors = Tensors._make((*dense, mask, offsets, spans, values, indices, weights))
+        names = ("query", "key", "weight", "query_bias", "key_bias", "row_scale", "spans")
+        given = {name: getattr(selection, name) for name in names}
+        dense = {name: None if x is None else x.contiguous() for name, x in given.items()}
+        results = {"scores": values, "indices": indices, "weights": weights}
+        self.tensors = Tensors(mask=mask, mask_offsets=offsets, **dense, **results)
         self.args: dict[str, Any] = {
             "job": self.tensors,
             "csr": None,
@@ -97,14 +99,17 @@ class Job:
         self.slots = self.heads * padded
 
     def splits(self, rows: int) -> int:
-        """Among how many programs to share a tile's keys, to fill waves of two a processor."""
+        """How many programs should share the keys of one tile of queries, to fill the GPU.
+
+        Programs run in *waves* of two on each multiprocessor.
+        """
         tiles, wave = cdiv(self.slots, rows), 2 * self.tuning.processors
         most = max(1, min(max(wave // tiles, 3), self.m // self.tuning.split_keys))
-        # Waves times their length, and a charge for each share's own start and list.
+        # The cost is the number of waves times a program's time: its share, plus a fixed part.
         return min((1, min(2, most), most), key=lambda n: cdiv(tiles * n, wave) * (1 / n + 0.04))
 
     def chunk_size(self, bytes_per_slot: int) -> int:
-        """As many slots as fit the workspace, in whole waves of two programs a processor."""
+        """As many slots as fit the workspace, rounded down to whole waves."""
         size = max(1, self.tuning.workspace // (bytes_per_slot * self.tile_rows))
         wave = 2 * self.tuning.processors
         if size * self.tile_rows >= self.slots:
@@ -120,15 +125,14 @@ class Job:
     def launch(self, function: Any, grid: tuple[int, ...], **args: Any) -> None:
         launch(function, grid, self.device, **(self.args | args))
 
-    def results(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        values, indices, weights = self.tensors[-3:]
-        if self.selection.softmax and weights is None:
-            weights = _weights.softmax(values).masked_fill(indices < 0, 0)
-        return values, indices, weights
+    def results(self) -> Selected:
+        if self.tensors.weights is None:  # not asked for, or k takes several rounds
+            return with_weights(self.selection, self.tensors.scores, self.tensors.indices)
+        return self.tensors.scores, self.tensors.indices, self.tensors.weights
 
 
 class Queries(NamedTuple):
-    """A tile of slots inside a kernel. Those past a head's end stand in for its last query."""
+    """A tile of slots inside a kernel. Those past a head's end repeat its last query."""
 
     local: Any
     """The slot within its chunk."""

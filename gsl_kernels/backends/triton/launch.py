@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -42,10 +43,8 @@ def launch(function: Any, grid: tuple[int, ...], device: torch.device, /, **args
     # Left to itself the compiler fuses a product into a sum across threads, after which they
     # disagree in the last bit and equal rows no longer tie. Kernels call `tl.fma` instead.
     args["enable_fp_fusion"] = False
-    if device.type != "cuda" or device.index == torch.cuda.current_device():
-        function[grid](**args)
-        return
-    with torch.cuda.device(device):
+    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+    with torch.cuda.device(device) if elsewhere else nullcontext():
         function[grid](**args)
 
 

@@ -18,8 +18,8 @@ Columns 3 and 4 cover the rounding to fp16, by Cauchy-Schwarz. T is the sum of t
 truncate every addend to float32's last place. ρ = (d + 4)·2⁻²⁴ covers the exact scorer's own
 rounding. Margins are rounded up by at least 2⁻⁶, which covers their own errors.
 
-A row that is not finite, or so large that these could overflow, is *wild*: it gets a margin that
-dwarfs every score. A wild key is then every query's candidate, and a wild query takes all keys.
+A row that is not finite, or so large that these could overflow, is not `bounded`. It gets a margin
+larger than any score, so such a key is every query's candidate, and such a query takes all keys.
 Every bound is finite.
 """
 
@@ -28,7 +28,6 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from .job import Chunk, Job, Tensors, locate
 from .launch import Index, Size, kernel, power_of_two, round_up
@@ -43,7 +42,7 @@ _SAMPLE = tl.constexpr(64)
 
 
 class Operands(NamedTuple):
-    """Keys past the last, of which there is at least one, are below every real key."""
+    """The keys are padded with at least one row, whose bounds are below every real key's."""
 
     centres: Any  # [key heads, 2, d]: μ_k and μ_q
     scalars: Any  # [key heads, 4]: b, ‖μ_k‖ and ‖μ_q‖
@@ -77,7 +76,7 @@ def _sample(
 
 @triton.jit
 def _centre(sample: tl.tensor) -> tl.tensor:
-    """The mean without the extremes: an outlier does not move it, and a sparse column's is 0."""
+    """The mean without the extremes: an outlier does not move it, and mostly zeros give 0."""
     low, high = tl.min(sample, 0), tl.max(sample, 0)
     inner = (sample > low[None, :]) & (sample < high[None, :])
     count = tl.sum(inner.to(tl.float32), 0)
@@ -96,7 +95,7 @@ def centre_kernel(
     PAIR: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Any centres and scale are right, so a sample of the rows is enough to find good ones."""
+    """Finds the centres and b from a sample: they affect only how tight the bounds are."""
     head = tl.program_id(0).to(tl.int64)
     largest = tl.zeros((_SAMPLE,), tl.float32)
     key_squares, query_squares = tl.zeros((DEPTH,), tl.float32), tl.zeros((DEPTH,), tl.float32)
@@ -192,9 +191,9 @@ def keys_kernel(
             bias += tl.sum(terms, 1)
             size += tl.sum(tl.abs(terms), 1)
     norm, loss = _norms(squares, losses)
-    reach = zero
+    extent = zero
     if PAIR == "dot":
-        reach = norm + b * tl.load(operands.scalars + 4 * head + 1)
+        extent = norm + b * tl.load(operands.scalars + 4 * head + 1)
     else:
         size = squares * (0.5 / b)
         bias = -size
@@ -206,18 +205,18 @@ def keys_kernel(
 
     gamma, rho = (width + 32) * 2.0**-22, (d + 4) * 2.0**-24
     real = cols < m
-    tame = real & (norm < 2.0**24) & (size < 2.0**80) & (reach < 2.0**56)
-    bias = tl.where(tame, bias, tl.where(real, 0, -(2.0**92)))
+    bounded = real & (norm < 2.0**24) & (size < 2.0**80) & (extent < 2.0**56)
+    bias = tl.where(bounded, bias, tl.where(real, 0, -(2.0**92)))
     high = _truncate(bias)
     middle = _truncate(bias - high)
     columns = (
         high,
         middle,
         bias - high - middle,
-        tl.where(tame, norm, 0),
-        tl.where(tame, loss + gamma * norm, 0),
-        tl.where(tame, (gamma + 2 * rho) * size + 2.0**-60, 2.0**90),
-        tl.where(tame, reach, 0),
+        tl.where(bounded, norm, 0),
+        tl.where(bounded, loss + gamma * norm, 0),
+        tl.where(bounded, (gamma + 2 * rho) * size + 2.0**-60, 2.0**90),
+        tl.where(bounded, extent, 0),
         zero + 1,
     )
     _store_extras(operands.key_extras + at * EXTRA, columns, 1.0)
@@ -253,21 +252,21 @@ def queries_kernel(
     norm, loss = _norms(squares, losses)
 
     rho = (d + 4) * 2.0**-24
-    reach, constant = zero, zero
+    extent, constant = zero, zero
     if PAIR == "dot":
-        reach = rho * (norm + a * tl.load(operands.scalars + 4 * head + 2))
+        extent = rho * (norm + a * tl.load(operands.scalars + 4 * head + 2))
     else:
         constant = rho * norm * norm * (tl.load(operands.scalars + 4 * head) / a)
-    tame = (norm < 2.0**24) & (reach < 2.0**56)
+    bounded = (norm < 2.0**24) & (extent < 2.0**56)
     columns = (
         a,
         a,
         a,
-        tl.where(tame, loss, 0),
-        tl.where(tame, norm, 0),
+        tl.where(bounded, loss, 0),
+        tl.where(bounded, norm, 0),
         a,
-        tl.where(tame, reach, 0),
-        tl.where(tame, constant, 2.0**125),
+        tl.where(bounded, extent, 0),
+        tl.where(bounded, constant, 2.0**125),
     )
     extras = operands.query_extras + queries.local * (2 * EXTRA)
     _store_extras(extras, columns, 1.0)
@@ -284,16 +283,16 @@ def bytes_per_slot(job: Job) -> int:
 
 
 def prepare_keys(job: Job, slots: int) -> Operands:
-    """Also makes room for `slots` queries, which `prepare_queries` fills."""
+    """Computes the keys' operands, and makes room for those of `slots` queries."""
     width, rows, extra = width_of(job.d), round_up(job.m + 1, KEY_ALIGNMENT), EXTRA.value
-    half: tuple[Tensor, ...] = (
-        job.scratch(torch.float16, job.key_heads, rows, width),
-        job.scratch(torch.bfloat16, job.key_heads, rows, extra),
-        job.scratch(torch.float16, slots, width),
-        job.scratch(torch.bfloat16, slots, 2, extra),
+    operands = Operands(
+        centres=job.scratch(torch.float32, job.key_heads, 2, job.d),
+        scalars=job.scratch(torch.float32, job.key_heads, 4),
+        keys=job.scratch(torch.float16, job.key_heads, rows, width),
+        key_extras=job.scratch(torch.bfloat16, job.key_heads, rows, extra),
+        queries=job.scratch(torch.float16, slots, width),
+        query_extras=job.scratch(torch.bfloat16, slots, 2, extra),
     )
-    centres = job.scratch(torch.float32, job.key_heads, 2, job.d)
-    operands = Operands(centres, job.scratch(torch.float32, job.key_heads, 4), *half)
     job.args |= {"operands": operands, "width": width, "key_rows": rows}
     tile = job.tuning.prepare.narrowed(width)
     job.launch(centre_kernel, (job.key_heads,), **tile._replace(warps=8).options())

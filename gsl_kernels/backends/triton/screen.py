@@ -1,10 +1,10 @@
-"""The two-pass select: tensor cores find candidates, and only those are scored exactly.
+"""The two-pass screen: tensor cores find candidates, and only those are scored exactly.
 
 1. `bins_kernel` spreads a sample of the keys over bins, and keeps each bin's largest lower bound.
 2. `threshold_kernel` takes the k-th largest. At least k eligible keys rank that high.
 3. `hits_kernel` marks every key whose upper bound reaches it, so none of the best k is missed.
 4. `expand_kernel` lists the marked keys, and `rescore_kernel` scores them.
-5. A query with more than its list holds goes through the streaming kernel. That is always
+5. A query with more than its list holds goes through the exact scan. That is always
    launched and mostly exits at once, so the host waits for nothing.
 6. `merge_kernel` sorts each list into the results.
 """
@@ -18,13 +18,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ..contracts import Selection
-from . import operands as prepared
-from . import stream
 from .best import Lists, from_order, merge, new_lists, to_order
 from .job import MAX_KEPT, Chunk, Job, Queries, Tensors, eligible, key_range, locate, within
 from .launch import INTERPRETED, Index, Size, cdiv, kernel, power_of_two, round_up
-from .operands import EXTRA, Operands
+from .operands import EXTRA, MAX_FEATURES, Operands, bytes_per_slot, prepare_keys, prepare_queries
 from .pairs import add_pairs
+from .scan import scan, tile_of
 from .tuning import Tile
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
@@ -33,7 +32,7 @@ _INTERPRETED = tl.constexpr(INTERPRETED)
 class Hits(NamedTuple):
     """What each program of `hits_kernel` found for each of its queries."""
 
-    words: Any  # [slots, splits, capacity]: a key's index above a bit for it and each next key
+    words: Any  # [slots, splits, capacity]: first key << 32 | a bit for each key from it on
     counts: Any  # [slots, splits], which go on counting past the capacity
 
 
@@ -89,7 +88,7 @@ def _tiles(
 
 @triton.jit
 def _scramble(x: tl.tensor) -> tl.tensor:
-    """Sixteen bits that follow no period of `x`."""
+    """A 16-bit hash of `x`."""
     x = x.to(tl.uint32) * 0x2C1B3C6D
     return (((x ^ (x >> 15)) * 0x297A2D39) >> 16).to(tl.int32)
 
@@ -330,19 +329,16 @@ def rescore_kernel(
         tl.store(lists.orders + at, to_order(ranks), mask=held)
 
 
-def applies(selection: Selection) -> bool:
+def can_screen(selection: Selection) -> bool:
     """Whether tensor cores can bound these ranks."""
-    return (
-        selection.pair in ("dot", "l2")
-        and selection.mask is None
-        and selection.query.dtype != torch.float64
-        and 0 < selection.query.shape[-1] <= prepared.MAX_FEATURES
-        and selection.k <= MAX_KEPT
-    )
+    query = selection.query
+    bounded = selection.pair in ("dot", "l2") and selection.mask is None
+    fits = 0 < query.shape[-1] <= MAX_FEATURES and selection.k <= MAX_KEPT
+    return bounded and fits and query.dtype != torch.float64
 
 
 def _products(tile: Tile, width: int) -> dict[str, Any]:
-    """Queries stay in shared memory if one step holds all their features."""
+    """A screening kernel's options. Queries stay in shared memory if one step holds them whole."""
     if width <= tile.depth:
         return tile._replace(depth=width).options() | {"WHOLE": True}
     return tile._replace(depth=64, stages=3).options() | {"WHOLE": False}
@@ -365,14 +361,12 @@ class Screen:
         self.hit_splits = job.splits(tuning.hits.rows)
         bins = self.bin_splits * tuning.bins.cols
         own = 4 * bins + 8 * (self.capacity + 1) * (self.hit_splits + 1)
-        self.size = size = job.chunk_size(own + prepared.bytes_per_slot(job))
+        self.size = size = job.chunk_size(own + bytes_per_slot(job))
 
-        prepared.prepare_keys(job, size)
+        prepare_keys(job, size)
         words = job.scratch(torch.int64, size, self.hit_splits, self.capacity)
-        self.lists, self.counts = (
-            new_lists(job, size, self.capacity),
-            job.scratch(torch.int32, size),
-        )
+        self.lists = new_lists(job, size, self.capacity)
+        self.counts = job.scratch(torch.int32, size)
         job.args |= {
             "bins": job.scratch(torch.float32, size, bins),
             "length": bins,
@@ -392,7 +386,7 @@ class Screen:
             grid = (chunk.size // options["ROWS"], splits)
             job.launch(function, grid, start=chunk.start, **options)
 
-        prepared.prepare_queries(job, chunk)
+        prepare_queries(job, chunk)
         run(bins_kernel, self.bin_splits, _products(tuning.bins, width))
         run(threshold_kernel, 1, tuning.threshold._replace(cols=self.bin_count).options())
         run(hits_kernel, self.hit_splits, _products(tuning.hits, width))
@@ -401,13 +395,13 @@ class Screen:
         return self.counts
 
 
-def select(job: Job) -> None:
+def screen_in_two_passes(job: Job) -> None:
     screen = Screen(job)
-    # Overflow is rare, so its few tiles need many programs each to finish soon. But the programs
-    # that exit at once take time too, so there are at most 16 waves of them.
-    affordable = 32 * job.tuning.processors * stream.tile_of(job).rows // screen.size
+    # Few queries overflow their lists, so the exact scan shares each one's keys among many
+    # programs. Programs with nothing to do cost time too, so there are at most 16 waves of them.
+    affordable = 32 * job.tuning.processors * tile_of(job).rows // screen.size
     splits = max(1, min(screen.capacity // job.k, job.m // job.tuning.split_keys, affordable, 16))
     for chunk in job.chunks(screen.size):
         counts = screen.find_candidates(chunk)
-        stream.scan(job, chunk, screen.lists, splits, counts, screen.capacity)
+        scan(job, chunk, screen.lists, splits, counts, screen.capacity)
         merge(job, chunk, screen.lists, splits * job.k, counts)

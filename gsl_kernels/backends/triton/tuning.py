@@ -45,13 +45,13 @@ class Tuning(NamedTuple):
     """Rescoring a candidate costs about this many screened pairs."""
     spare_candidates: int = 256
     panel_bytes: int = 64 << 20
-    """Sparse keys that fit this when dense are spread out in full, which saves a search."""
+    """CSR keys that fit this when dense are spread out in full, which saves a search."""
     sweep_lanes: int = 1
-    """Terms that the tile loop adds side by side. More would let layouts decide a score's bits."""
+    """Terms that a sweep adds side by side. More would let layouts decide a score's bits."""
 
-    stream_dot: Tile = Tile(32, 64, 16, 4, 2)
-    stream: Tile = Tile(16, 128, 4, 4)
-    stream_csr: Tile = Tile(16, 32, 1, 4)
+    scan_dot: Tile = Tile(32, 64, 16, 4, 2)
+    scan: Tile = Tile(16, 128, 4, 4)
+    scan_csr: Tile = Tile(16, 32, 1, 4)
     merge: Tile = Tile(1, 128, 1, 1)
     prepare: Tile = Tile(32, 1, 64, 4)
     bins: Tile = Tile(128, 64, 128, 4, 3)
@@ -74,9 +74,9 @@ HOPPER = AMPERE._replace(processors=132, hits=Tile(128, 128, 128, 4, 2))
 
 INTERPRETER = Tuning(
     processors=1,
-    stream_dot=Tile(128, 512, 64, 4),
-    stream=Tile(128, 256, 16, 4),
-    stream_csr=Tile(128, 128, 1, 4),
+    scan_dot=Tile(128, 512, 64, 4),
+    scan=Tile(128, 256, 16, 4),
+    scan_csr=Tile(128, 128, 1, 4),
     merge=Tile(128, 256, 1, 4),
     prepare=Tile(128, 1, 128, 4),
     threshold=Tile(128, 1, 1, 4),
@@ -128,5 +128,5 @@ def _default(device: torch.device) -> Tuning:
     return (HOPPER if gpu.major == 9 else AMPERE)._replace(processors=gpu.multi_processor_count)
 
 
-def current(device: torch.device) -> Tuning:
+def tuning_for(device: torch.device) -> Tuning:
     return _forced[-1] if _forced else _default(device)

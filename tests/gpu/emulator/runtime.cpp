@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "common/read_job.h"
 #include "cuda/device.h"
 
 namespace {
@@ -163,10 +164,10 @@ float truncating_sum(float sum, const float (&a)[16], const float (&b)[16]) {
 }
 
 template <class Job>
-const char* call(void (*run)(const Job&), const char* bytes, size_t size) {
+const char* call(void (*run)(const Job&), PyObject* fields) {
   static std::string message;
   try {
-    run(gsl::cuda::read_job<Job>({bytes, size}));
+    run(gsl::read_job<Job>(fields));
     return nullptr;
   } catch (const std::exception& error) {
     return (message = error.what()).c_str();
@@ -288,10 +289,6 @@ void run_grid(dim3 grid, int threads, int shared_bytes, const std::function<void
 }  // namespace gsl::cuda
 
 // Each returns an error's message, or null.
-extern "C" const char* gsl_select(const char* bytes, size_t size) {
-  return call(gsl::cuda::select, bytes, size);
-}
+extern "C" const char* gsl_screen(PyObject* fields) { return call(gsl::cuda::screen, fields); }
 
-extern "C" const char* gsl_aggregate(const char* bytes, size_t size) {
-  return call(gsl::cuda::aggregate, bytes, size);
-}
+extern "C" const char* gsl_edge_sum(PyObject* fields) { return call(gsl::cuda::edge_sum, fields); }

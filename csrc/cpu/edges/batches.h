@@ -1,0 +1,55 @@
+// Reads edges in batches, so that a kernel can prefetch the rows of those to come.
+#pragma once
+
+#include "cpu/parallel.h"
+#include "cpu/simd/pairs.h"
+
+namespace gsl::cpu::GSL_ISA {
+
+struct Edge {
+  int64_t position, row, col;
+};
+
+// Calls `use(edges, count)` on batches of the edges at `[begin, end)` that pass `wanted(row, col)`,
+// with rows and columns counted over all heads. Padding and indices out of range are left out.
+template <class Wanted, class Use>
+GSL_INLINE void for_edges(const Edges& edges, int64_t begin, int64_t end, Wanted wanted, Use use) {
+  constexpr int kBatch = 256;
+  Edge batch[kBatch];
+  const uint64_t rows = edges.rows, keys = edges.cols / edges.key_heads;
+  const int64_t width = std::max<int64_t>(1, edges.count / edges.rows);
+  const int64_t per_head = std::max<int64_t>(1, edges.count / edges.key_heads);
+  while (begin < end) {
+    int count = 0;
+    if (edges.row) {
+      for (const int64_t stop = std::min(end, begin + kBatch); begin < stop; ++begin) {
+        const int64_t row = edges.row[begin], col = edges.col[begin];
+        batch[count] = {begin, row, col};
+        count += (uint64_t(row) < rows) & (uint64_t(col) < keys) & wanted(row, col);
+      }
+    } else {
+      const int64_t head = begin / per_head;
+      const int64_t stop = std::min({end, begin + kBatch, (head + 1) * per_head});
+      for (int64_t row = begin / width; begin < stop; ++row) {
+        for (const int64_t row_end = std::min(stop, (row + 1) * width); begin < row_end; ++begin) {
+          const uint64_t own = edges.col[begin];
+          const int64_t col = own + head * keys;
+          batch[count] = {begin, row, col};
+          count += (own < keys) & wanted(row, col);
+        }
+      }
+    }
+    use(batch, count);
+  }
+}
+
+constexpr int kAhead = 8;  // edges between a row's prefetch and its use
+
+template <class T>
+GSL_INLINE void prefetch_row(const T* row, int64_t dim) {
+  const int64_t bytes = std::min<int64_t>(dim * sizeof(T), 512);
+  for (int64_t at = 0; at < bytes; at += 64)
+    __builtin_prefetch(reinterpret_cast<const char*>(row) + at);
+}
+
+}  // namespace gsl::cpu::GSL_ISA

@@ -1,0 +1,110 @@
+// Shares a job's scans among threads, and collects the rows that a screen leaves unsettled.
+#pragma once
+
+#include "cpu/topk/parts/triangle.h"
+
+namespace gsl::cpu::GSL_ISA {
+
+template <class T>
+class Scheduler {
+ public:
+  Scheduler(const SelectJob& job, const Runtime& runtime)
+      : job(job), runtime(runtime), tuning(job, runtime), unsettled_(runtime.threads) {}
+
+  // Scans for every query. `symmetric` says that the scorer may serve the triangle.
+  void scan_all(const Scorer<T>& scorer, bool symmetric = true) {
+    if (symmetric && tuning.triangle_pays()) {
+      job.record(Route::kTriangle);
+      Triangle<T> triangle(scorer, runtime);
+      for (int64_t head = 0; head < job.heads; ++head) triangle.run(head, unsettled_);
+    } else {
+      std::vector<Queries> all;
+      for (int64_t head = 0; head < job.heads; ++head) all.push_back({head, 0, job.queries});
+      scan(scorer, all);
+    }
+    rescan_unsettled();
+  }
+
+  // Tries a screen on kProbed evenly spaced queries, and returns how many it leaves unsettled.
+  // Near-duplicate keys, for one, lie closer together than its bound can tell apart.
+  int64_t probe(const Scorer<T>& screen) {
+    int64_t rows[kProbed], failed = 0;
+    for (int64_t i = 0; i < kProbed; ++i) rows[i] = (2 * i + 1) * job.queries / (2 * kProbed);
+    scan(screen, {{job.heads / 2, 0, kProbed, rows}});
+    for (auto& own : unsettled_) failed += std::exchange(own, {}).size();
+    return failed;
+  }
+
+  const SelectJob& job;
+  const Runtime& runtime;
+  const Tuning<T> tuning;
+
+ private:
+  // Cuts the work into tasks: large enough to reuse each block of keys from cache, small enough
+  // for their panels to stay there, and for each of `threads` to get several.
+  static std::vector<Queries> tasks_for(const Scorer<T>& scorer, const std::vector<Queries>& work,
+                                        int threads) {
+    int64_t total = 0;
+    for (const Queries& queries : work) total += queries.size();
+    constexpr int64_t tile = kTileGroups * kLanes<T>;
+    const int64_t cached = (400 << 10) / (scorer.panel_size * sizeof(T) + 32 * scorer.keep);
+    const int64_t shared = threads == 1 ? total : total / (8 * threads);
+    const int64_t step = std::max(tile, std::min({cached, shared, int64_t{256}}) / tile * tile);
+    std::vector<Queries> tasks;
+    for (const Queries& queries : work) {
+      for (int64_t i = 0; i < queries.size(); i += step) tasks.push_back(queries.part(i, step));
+    }
+    std::reverse(tasks.begin(), tasks.end());  // causal rows cost most at the end: start there
+    return tasks;
+  }
+
+  void scan(const Scorer<T>& scorer, const std::vector<Queries>& work) {
+    const int threads = tuning.threads;
+    const std::vector<Queries> tasks = tasks_for(scorer, work, threads);
+    std::vector<Scan<T>> scans(threads);
+    // Threads share the keys when there are too few queries to share out, or so few that small
+    // tasks would each read many keys from memory for little work.
+    const double keys_per_entry = tuning.mean_keys / (threads * scorer.keep);
+    const bool idle = int64_t(tasks.size()) < 2 * threads && keys_per_entry >= 64;
+    const bool thin =
+        work.size() == 1 && work[0].size() < 256 * threads && keys_per_entry * job.dim >= 30000;
+    if (!scorer.has_candidates && threads > 1 && (idle || thin)) {
+      job.record(Route::kSplitKeys);
+      for (const Queries& queries : tasks_for(scorer, work, 1)) {
+        parallel_for(runtime, threads, threads, [&](int64_t part, int) {
+          scans[part].load(scorer, queries);
+          scans[part].run(part, threads);
+        });
+        for (int part = 1; part < threads; ++part) scans[0].absorb(scans[part]);
+        scans[0].finish(&unsettled_[0]);
+      }
+      return;
+    }
+    parallel_for(runtime, threads, tasks.size(), [&](int64_t task, int thread) {
+      scans[thread].load(scorer, tasks[task]);
+      if (!scorer.has_candidates) scans[thread].run();
+      scans[thread].finish(&unsettled_[thread]);
+    });
+  }
+
+  // Recomputes the unsettled rows with exact scores.
+  void rescan_unsettled() {
+    std::vector<int64_t> rows;
+    for (const auto& own : unsettled_) rows.insert(rows.end(), own.begin(), own.end());
+    if (rows.empty()) return;
+    job.record(Route::kUnsettled);
+    std::sort(rows.begin(), rows.end());
+    std::vector<Queries> work;
+    for (int64_t i = 0; i < int64_t(rows.size()); ++i) {
+      const int64_t head = rows[i] / job.queries;
+      if (work.empty() || work.back().head != head) work.push_back({head, i, i, rows.data()});
+      rows[i] %= job.queries;
+      ++work.back().end;
+    }
+    scan(ExactScorer<T>(job, job.key), work);
+  }
+
+  std::vector<std::vector<int64_t>> unsettled_;  // for each thread, counted over all heads
+};
+
+}  // namespace gsl::cpu::GSL_ISA
