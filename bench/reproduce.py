@@ -25,8 +25,8 @@ NAMES = [*TABLES, "search", *PICTURES]
 RESULTS, PAGE = Path(__file__).parent / "results", DOCS / "reproduction.md"
 
 
-def markdown(name: str, fetch: Fetch) -> str:
-    return search.report(fetch) if name == "search" else TABLES[name].markdown(fetch)
+def markdown(name: str, fetch: Fetch, only_run: bool = False) -> str:
+    return search.report(fetch) if name == "search" else TABLES[name].markdown(fetch, only_run)
 
 
 def cells_in_use(store: Store) -> list[Cell]:
@@ -88,7 +88,7 @@ def main(argv: list[str] | None = None) -> None:
         write_svg(robustness.plot(store.runs), args.out / "robustness.svg")
         print(args.out / "robustness.svg")
     if args.page:
-        fill(PAGE, lambda name: markdown(name, store.runs))
+        fill(PAGE, lambda name: markdown(name, store.runs, only_run=True))
         write_svg(robustness.plot(store.runs), PAGE.with_name("robustness.svg"))
         store.keep(cells_in_use(store))
 

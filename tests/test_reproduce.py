@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -44,8 +45,8 @@ def epochs(monkeypatch):
 
 def test_the_page_shows_the_recorded_results(bench, recorded):
     """After changing a preset, run its cells again and then `--page`."""
-    page = import_module("pages").filled(bench.PAGE, lambda x: bench.markdown(x, recorded.runs))
-    assert page == bench.PAGE.read_text("utf-8")
+    table = partial(bench.markdown, fetch=recorded.runs, only_run=True)
+    assert import_module("pages").filled(bench.PAGE, table) == bench.PAGE.read_text("utf-8")
 
 
 def test_each_preset_is_the_winner_of_its_search(bench, recorded):

@@ -77,13 +77,18 @@ TABLES = {
         "Node classification",
         ("Cora", "CiteSeer", "PubMed", "CoraFull"),
         [
-            Row("DGSLN", nodes("dgsln"), (84.2, 73.4, 79.4, "out of memory")),
-            Row("DGSLN-Fast", nodes("dgsln-fast"), (83.9, 72.6, 79.1, 60.7)),
+            Row(
+                "The paper's DGSLN",
+                nodes("dgsln", preset="paper"),
+                (84.2, 73.4, 79.4, "out of memory"),
+            ),
+            Row("The paper's, Fast", nodes("dgsln-fast", preset="paper"), (83.9, 72.6, 79.1, 60.7)),
+            Row("The paper's, `as-printed`", nodes("dgsln", preset="as-printed")),
+            Row("Ours: with a context and agreement", nodes("dgsln")),
+            Row("Ours, Fast", nodes("dgsln-fast")),
+            Row("Ours, `agreement=0`", nodes("dgsln", agreement=0.0)),
             Row("GCN, tuned", nodes("gcn"), (81.5, 70.3, 78.4, 60.3)),
-            Row("DGSLN, `agreement=0`", nodes("dgsln", agreement=0.0)),
             Row("GCN, `agreement=1`", nodes("gcn", agreement=1.0)),
-            Row("DGSLN, `paper`", nodes("dgsln", preset="paper")),
-            Row("DGSLN, `as-printed`", nodes("dgsln", preset="as-printed")),
         ],
     ),
     "dgsln-4": _ablations(

@@ -31,7 +31,7 @@ TABLE = Table(
     "Cora with edges deleted or added",
     list(_COLUMNS),
     [
-        Row("DGSLN", _noisy("dgsln", 3)),
+        Row("Our DGSLN", _noisy("dgsln", 3)),
         Row("IDGL", _noisy("idgl", 1)),
         Row("GCN", _noisy("gcn", 3)),
         Row("IDGL, `few-edges`", _sparsest("idgl")),

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from .cell import Cell, Fetch
-from .table import markdown, words
+from .table import markdown
 
 Changes = dict[str, Any]
 
@@ -151,8 +151,8 @@ class Search:
         scores = f"{kept[0].val:.1f} → {kept[-1].val:.1f}" if kept else "not run"
         total = len(self.changes) + 1
         count = f"{total}" if len(trials) == total else f"{len(trials)} of {total}"
-        changes = {name: value for trial in kept for name, value in trial.changes.items()}
-        return [name, f"`{cell.model}`", f"{count} × {len(cell.runs)}", scores, words(changes)]
+        preset = f"[`{(self.preset or cell.dataset).lower()}`](models.md#presets)"
+        return [name, f"`{cell.model}`", f"{count} × {len(cell.runs)}", scores, preset]
 
 
 def _start(model: str, dataset: str, seeds: int, folds: int = 0, **overrides: Any) -> Cell:
@@ -188,5 +188,5 @@ SEARCHES = [
 
 
 def report(fetch: Fetch) -> str:
-    header = ["Data", "Model", "Trials × runs", "Validation", "Changes kept"]
+    header = ["Data", "Model", "Trials × runs", "Validation", "Winner"]
     return markdown(header, [search.row(fetch) for search in SEARCHES])

@@ -36,16 +36,22 @@ class Table:
     rows: Sequence[Row]
     measure: Measure = accuracy
 
-    def markdown(self, fetch: Fetch) -> str:
-        lines = []
+    def markdown(self, fetch: Fetch, only_run: bool = False) -> str:
+        """`only_run` leaves out the cells that have no runs, and the rows and columns of those."""
+        grid = {}
         for row in self.rows:
             published = dict(zip(self.columns, row.published, strict=bool(row.published)))
-            texts = (self._text(row.make(x), published.get(x), fetch) for x in self.columns)
-            lines.append([row.label, *texts])
-        return markdown(["", *self.columns], lines)
+            for column in self.columns:
+                cell = row.make(column)
+                runs = list(fetch(cell).values()) if cell else []
+                if runs or not only_run:
+                    grid[row.label, column] = self._text(cell, runs, published.get(column))
+        labels = dict.fromkeys(label for label, _ in grid)
+        columns = [x for x in self.columns if any((label, x) in grid for label in labels)]
+        lines = [[label, *(grid.get((label, x), "") for x in columns)] for label in labels]
+        return markdown(["", *columns], lines)
 
-    def _text(self, cell: Cell | None, published: float | str | None, fetch: Fetch) -> str:
-        runs = list(fetch(cell).values()) if cell else []
+    def _text(self, cell: Cell | None, runs: list[Record], published: float | str | None) -> str:
         text = self.measure(runs) if runs else "not run" if cell else ""
         if cell and 0 < len(runs) < len(cell.runs):
             text += f", {len(runs)} of {len(cell.runs)} runs"

@@ -38,8 +38,7 @@ def tensors_of(graph: Data) -> tuple[Tensor, Tensor | None, Tensor | None]:
 
 def has_node_labels(graph: Data) -> bool:
     """Whether `y` has a row for each node, and there are several."""
-    rows = getattr(graph.y, "shape", ())[:1]
-    return bool(rows) and rows[0] == graph.num_nodes > 1
+    return getattr(graph.y, "ndim", 0) > 0 and len(graph.y) == graph.num_nodes > 1
 
 
 def _graph_labels(graphs: list[Data]) -> Tensor | None:
@@ -103,7 +102,7 @@ class GraphSet:
         if isinstance(dataset, GraphSet):
             return dataset
         several = isinstance(dataset, Iterable) and not isinstance(dataset, Data)
-        graphs = []
+        graphs: list[Data] = []
         for item in dataset if several else [dataset]:
             graphs += item.to_data_list() if isinstance(item, Batch) else [item]
         if not graphs or not all(isinstance(graph, Data) for graph in graphs):

@@ -1,6 +1,6 @@
 """What passes from layer to layer. It keeps the graph as a `Graph`, so no layer sorts edges."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import is_not
@@ -75,7 +75,7 @@ class Layout:
         """`[graphs + 1]`: the first node of each graph, and then the number of nodes."""
         return torch.nn.functional.pad(self.sizes.cumsum(0), (1, 0))
 
-    def cached(self, name: Hashable, compute: Callable[[], T], *inputs: object) -> T:
+    def cached(self, name: object, compute: Callable[[], T], *inputs: object) -> T:
         """`compute()`, or its last result under `name` if `inputs` are the very same objects.
 
         A node task keeps one layout for all epochs, so what does not change is computed once.
