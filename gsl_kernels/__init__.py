@@ -7,6 +7,7 @@ from .backends import available_backends
 from .graph import Graph, evaluate
 from .integrations.multihead import TopKMultiheadAttention
 from .ops.attention import SparseTopKAttention, topk_attention
+from .ops.gram import gram_graph
 from .ops.knn import knn, knn_graph
 from .ops.sampling import lowest_degree_nodes
 from .ops.threshold import threshold_graph
@@ -27,6 +28,7 @@ __all__ = [
     "distributed",
     "edge_scores",
     "evaluate",
+    "gram_graph",
     "knn",
     "knn_graph",
     "lowest_degree_nodes",

@@ -16,7 +16,7 @@ from .primitives.checks import check_count, check_fraction
 from .primitives.edges import row_dots
 from .primitives.score import Lowered, Score, inner_product
 from .primitives.sparse import unit_entries
-from .primitives.unit_rows import unit_rows, unit_rows_formula
+from .primitives.unit_rows import unit_heads, unit_rows, unit_rows_formula
 
 __all__ = [
     "Additive",
@@ -109,8 +109,7 @@ class WeightedCosine(Score):
         nn.init.xavier_uniform_(self.weight)
 
     def _embed(self, x: Tensor) -> Tensor:
-        weighted = x.unsqueeze(-2) * cast(self.weight, accumulator(x.dtype))
-        return unit_rows(weighted).flatten(-2) / sqrt(self.heads)
+        return unit_heads(x, self.weight)
 
     def _embed_sparse(self, x: CSR) -> CSR:
         # A column's heads lie side by side, which keeps each row's columns ascending.

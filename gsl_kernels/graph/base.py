@@ -1,26 +1,24 @@
-"""The `Graph` interface: its checks, and whatever follows from a few primitives."""
+"""The `Graph` interface and `evaluate`. They check arguments, and each kind does the work."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from .. import backends
 from ..backends.contracts import heads
-from ..backends.csr import CSR
 from ..backends.dtypes import accumulator, cast
 from ..primitives import checks
 from ..primitives.checks import FLOATS, INTEGERS
 from ..primitives.indices import checked_index
 from ..primitives.sparse import as_sparse, check_sparse, is_sparse
-
-if TYPE_CHECKING:
-    from .requests import Lazy
-    from .stored import StoredGraph
+from .passes import Answer, Signal, complete
 
 Factor = Tensor | float | None
 
@@ -38,9 +36,24 @@ class Graph(ABC):
 
     It holds no padding, duplicate edges add up, and every method is differentiable in the
     weights. A graph never changes: it shares no memory with the tensors that it takes or gives.
+    `threshold_graph`, `topk_graph`, the methods of `TopK` and `from_edge_index` make one.
+
+    Attributes:
+        shape: `(n, m)`.
+        backend: The back end of its kernels.
+
+    Example:
+        >>> import torch, gsl_kernels as gk
+        >>> z, x = torch.randn(100, 16), torch.randn(100, 8)
+        >>> graph = gk.threshold_graph(z, z, 0.2)
+        >>> (graph.scale(1 / graph.degree()) @ x).shape  # the weighted mean of the neighbours
+        torch.Size([100, 8])
     """
 
     shape: tuple[int, int]
+    backend: str
+    _of_edges: ClassVar[Callable[..., Graph]]
+    """The kind that holds a list of edges. It registers itself here."""
 
     @staticmethod
     def from_edge_index(
@@ -50,13 +63,26 @@ class Graph(ABC):
         *,
         backend: str = "auto",
     ) -> Graph:
-        """The graph of a PyG edge list: row 0 holds the neighbours, row 1 the nodes they reach.
+        """The graph of a PyG edge list.
 
-        `edge_weight` defaults to ones. `num_nodes` is n, or `(n, m)` for n rows and m columns;
-        by default it is one more than the largest index.
+        Args:
+            edge_index: `[2, edges]`. Row 0 holds the neighbours, row 1 the nodes that they reach.
+            edge_weight: `[edges]`; ones by default.
+            num_nodes: n, or `(n, m)` for n rows and m columns. By default it is one more than
+                the largest index.
+            backend: As in `topk`.
+
+        Returns:
+            A stored n×m graph.
+
+        Example:
+            >>> import torch, gsl_kernels as gk
+            >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
+            >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
+            >>> graph.to_dense()
+            tensor([[1., 2.],
+                    [3., 0.]])
         """
-        from .stored import StoredGraph
-
         checks.check_edge_index(edge_index)
         checks.check_choice("backend", backend, backends.NAMES)
         if num_nodes is None:
@@ -73,42 +99,97 @@ class Graph(ABC):
         row = checked_index(edge_index[1], "edge_index", 0, n, False)
         col = checked_index(edge_index[0], "edge_index", 0, m, False)
         weight = edge_weight.to(accumulator(edge_weight.dtype), copy=True)
-        return StoredGraph(row, col, weight, (n, m), 2, backend)
+        return Graph._of_edges(row, col, weight, (n, m), 2, backend)
 
     @property
     @abstractmethod
-    def device(self) -> torch.device: ...
+    def device(self) -> torch.device:
+        """Where the weights are."""
 
     @property
     @abstractmethod
     def dtype(self) -> torch.dtype:
-        """float32 or float64."""
+        """That of the weights: float32 or float64."""
 
     @property
     @abstractmethod
     def T(self) -> Graph:
-        """The transpose."""
+        """The m×n transpose.
+
+        Example:
+            >>> import torch, gsl_kernels as gk
+            >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
+            >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
+            >>> graph.T.to_dense()
+            tensor([[1., 3.],
+                    [2., 0.]])
+        """
 
     def __matmul__(self, x: Tensor) -> Tensor:
-        """`A @ x` in the dtype of `x`, which is `[m]`, `[m, d]`, or `[..., m / blocks, d]`."""
-        matrix, shape = self._factor_of_product(x)
-        out = cast(self._multiply(matrix), x.dtype)
-        return out if x.dim() == 2 else out.view(shape)  # a view makes in-place ops copy gradients
+        """`A @ x`: the weighted sum of each node's neighbours.
+
+        Args:
+            x: `[m]`, `[m, d]`, or `[..., m / blocks, d]` if leading dimensions made the blocks.
+
+        Returns:
+            The shape and dtype of `x`, with n in place of m.
+
+        Example:
+            >>> import torch, gsl_kernels as gk
+            >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
+            >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
+            >>> graph @ torch.tensor([1.0, 10.0])
+            tensor([21.,  3.])
+        """
+        return _like_factor(complete([self._multiply(self._matrix(x))])[0], x)
 
     def __add__(self, other: Graph) -> Graph:
+        """The sum of two n×m graphs of any kinds.
+
+        Example:
+            >>> import torch, gsl_kernels as gk
+            >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
+            >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
+            >>> (graph + graph.T).to_dense()
+            tensor([[2., 5.],
+                    [5., 0.]])
+        """
         self._check_other(other)
         return self._add(other)
 
     def scale(
         self, rows: Tensor | float | None = None, cols: Tensor | float | None = None
     ) -> Graph:
-        """`diag(rows) · A · diag(cols)`. Each factor is a vector, a single number, or None."""
+        """The graph `diag(rows) · A · diag(cols)`.
+
+        Args:
+            rows: `[n]`, or one number for all rows.
+            cols: `[m]`, or one number for all columns.
+
+        Example:
+            >>> import torch, gsl_kernels as gk
+            >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
+            >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
+            >>> graph.scale(torch.tensor([2.0, 1.0])).to_dense()
+            tensor([[2., 4.],
+                    [3., 0.]])
+        """
         return self._scale(self._factor("rows", rows, 0), self._factor("cols", cols, 1))
 
     def dropout(self, p: float, seed: int | None = None) -> Graph:
-        """Drops each entry with chance `p` and divides the others by `1 - p`.
+        """The graph with each entry dropped with chance `p`, and the others divided by `1 - p`.
 
-        Equal seeds drop equal entries. Without one, torch's generator supplies it.
+        Args:
+            p: From 0 to 1.
+            seed: Equal seeds drop equal entries. By default torch's generator supplies it.
+
+        Example:
+            >>> import torch, gsl_kernels as gk
+            >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
+            >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
+            >>> graph.dropout(0.5, seed=0).to_dense()
+            tensor([[0., 4.],
+                    [6., 0.]])
         """
         checks.check_fraction("p", p)
         if seed is not None:
@@ -118,83 +199,186 @@ class Graph(ABC):
         return self._dropout(p, int(torch.randint(2**62, ())) if seed is None else seed)
 
     def subgraph(self, nodes: Tensor) -> Graph:
-        """`A[nodes][:, nodes]`, for distinct indices in any order or a boolean mask."""
+        """The s×s graph `A[nodes][:, nodes]`, of a square A.
+
+        Args:
+            nodes: s distinct indices in any order, or a boolean mask `[n]`.
+
+        Example:
+            >>> import torch, gsl_kernels as gk
+            >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
+            >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
+            >>> graph.subgraph(torch.tensor([1, 0])).to_dense()
+            tensor([[0., 3.],
+                    [2., 1.]])
+        """
         self._check_square("subgraph")
-        checks.check_vector("nodes", nodes, (*INTEGERS, torch.bool), self.device)
-        if nodes.dtype == torch.bool:
-            checks.check_vector("nodes", nodes, (torch.bool,), self.device, self.shape[0])
-            return self._subgraph(nodes.nonzero().squeeze(1))
-        return self._subgraph(checked_index(nodes, "nodes", 0, self.shape[0], True))
+        nodes = self._row_indices("nodes", nodes)
+        return self._take(nodes, nodes)
 
-    @abstractmethod
+    def take_rows(self, rows: Tensor) -> Graph:
+        """The s×m graph `A[rows]`. Its products and sums skip the work of the other rows.
+
+        Args:
+            rows: s distinct indices in any order, or a boolean mask `[n]`.
+
+        Example:
+            >>> import torch, gsl_kernels as gk
+            >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
+            >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
+            >>> graph.take_rows(torch.tensor([1])).to_dense()
+            tensor([[3., 0.]])
+        """
+        return self._take(self._row_indices("rows", rows), None)
+
     def degree(self) -> Tensor:
-        """`Σ_j A_ij` for each row."""
+        """`[n]`: `Σ_j A_ij` for each row.
 
-    @abstractmethod
+        Example:
+            >>> import torch, gsl_kernels as gk
+            >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
+            >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
+            >>> graph.degree()
+            tensor([3., 3.])
+        """
+        return complete([self._degree()])[0]
+
     def squared_norm(self) -> Tensor:
-        """`Σ_j A_ij²` for each row."""
+        """`[n]`: `Σ_j A_ij²` for each row.
+
+        Example:
+            >>> import torch, gsl_kernels as gk
+            >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
+            >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
+            >>> graph.squared_norm()
+            tensor([5., 9.])
+        """
+        return complete([self._squared_norm()])[0]
 
     def smoothness(self, x: Tensor) -> Tensor:
-        """`½ Σ_j A_ij ‖x_i - x_j‖²` for each row; `x` is `[n, d]`, dense or sparse."""
-        return self._smoothness(self._signal(x))
+        """`[n]`: `½ Σ_j A_ij ‖x_i - x_j‖²` for each row of a square A.
+
+        Args:
+            x: `[n, d]`, dense or sparse.
+
+        Example:
+            >>> import torch, gsl_kernels as gk
+            >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
+            >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
+            >>> graph.smoothness(torch.tensor([[0.0], [2.0]]))
+            tensor([4., 6.])
+        """
+        return complete([self._smoothness(self._signal(x))])[0]
 
     def squared_distance(self, other: Graph) -> Tensor:
-        """`Σ_j (A_ij - B_ij)²` for each row."""
-        return self._minus(other).squared_norm()
+        """`[n]`: `Σ_j (A_ij - B_ij)²` for each row, where B is the n×m graph `other`.
+
+        Example:
+            >>> import torch, gsl_kernels as gk
+            >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
+            >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
+            >>> graph.squared_distance(graph.scale(0.0))
+            tensor([5., 9.])
+        """
+        self._check_other(other)
+        return complete([self._squared_distance(other)])[0]
 
     @property
     def lazy(self) -> Lazy:
-        """The product and the four sums above as requests, which `evaluate` answers together."""
-        from .requests import Lazy
+        """The product and the four sums as requests, which `evaluate` answers together.
 
+        Example:
+            >>> import torch, gsl_kernels as gk
+            >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
+            >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
+            >>> gk.evaluate(graph.lazy.degree(), graph.lazy.squared_norm())
+            (tensor([3., 3.]), tensor([5., 9.]))
+        """
         return Lazy(self)
 
     def topk(self, k: int) -> Graph:
-        """The graph of each row's `k` largest entries; ties go to the lower column."""
+        """The stored n×m graph of each row's `k` largest entries. Ties go to the lower column.
+
+        Example:
+            >>> import torch, gsl_kernels as gk
+            >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
+            >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
+            >>> graph.topk(1).to_dense()
+            tensor([[0., 2.],
+                    [3., 0.]])
+        """
         return self._topk(checks.check_count("k", k, 1))
 
     def to_edge_index(self, max_edges: int | None = None) -> tuple[Tensor, Tensor]:
-        """PyG's `edge_index` and `edge_weight`, each entry once: row 0 neighbour, row 1 query.
+        """The graph as PyG's edge list, with each entry once.
 
-        Past `max_edges` entries it raises `ValueError`; an implicit graph does so before it
-        allocates them. The default is 2²⁵ for an implicit graph, and no limit for a stored one.
+        Args:
+            max_edges: More entries than this raise `ValueError`, before they are allocated. The
+                default is no limit for a stored graph, and 2²⁵ for the other kinds.
+
+        Returns:
+            `edge_index`, `[2, edges]`, whose row 0 is the neighbour and row 1 the query; and
+            `edge_weight`, `[edges]`.
+
+        Example:
+            >>> import torch, gsl_kernels as gk
+            >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
+            >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
+            >>> graph.to_edge_index()
+            (tensor([[0, 1, 0],
+                    [0, 0, 1]]), tensor([1., 2., 3.]))
         """
         if max_edges is not None:
             max_edges = checks.check_count("max_edges", max_edges, 0)
-        graph = self._listed(max_edges)
-        return torch.stack((graph.col, graph.row)), graph.weight.clone()
+        row, col, weight = self._entries(max_edges)
+        return torch.stack((col, row)), weight.clone()
 
     def to_dense(self) -> Tensor:
-        """The n×m matrix, for small graphs."""
-        graph = self._listed(self.shape[0] * self.shape[1])
-        return graph.weight.new_zeros(self.shape).index_put((graph.row, graph.col), graph.weight)
+        """The `[n, m]` matrix, for small graphs.
+
+        Example:
+            >>> import torch, gsl_kernels as gk
+            >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
+            >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
+            >>> graph.to_dense()
+            tensor([[1., 2.],
+                    [3., 0.]])
+        """
+        row, col, weight = self._entries(self.shape[0] * self.shape[1])
+        return weight.new_zeros(self.shape).index_put((row, col), weight)
 
     def to_scipy(self, max_edges: int | None = None) -> Any:
-        """A `scipy.sparse.csr_matrix` on the CPU, without gradients. See `to_edge_index`."""
+        """An n×m `scipy.sparse.csr_matrix` on the CPU, without gradients.
+
+        Args:
+            max_edges: As in `to_edge_index`.
+
+        Example:
+            >>> import torch, gsl_kernels as gk
+            >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
+            >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
+            >>> graph.to_scipy().nnz
+            3
+        """
         from scipy.sparse import csr_matrix
 
         index, weight = (x.detach().cpu().numpy() for x in self.to_edge_index(max_edges))
         return csr_matrix((weight, (index[1], index[0])), shape=self.shape)
 
-    def _form(self) -> tuple[Any, ...]:
-        """Equal for graphs that can share a pass. A traced size has no hash, but it has a name."""
-        return *map(str, self.shape), self.dtype, self.device
-
     def _widen(self, x: Tensor) -> Tensor:
         return cast(x, torch.float64) if self.dtype == torch.float64 else x
 
-    def _factor_of_product(self, x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-        """`x` as a matrix, and the shape of `A @ x`."""
+    def _matrix(self, x: Tensor) -> Tensor:
+        """The `x` of `A @ x`, as `[m, d]`."""
         checks.check_tensor("x", x, FLOATS, self.device)
         (n, m), blocks = self.shape, torch.sym_max(heads(x), 1)
         matrix = x[:, None] if x.dim() == 1 else x
         if x.dim() == 0 or prod(matrix.shape[:-1]) != m or n % blocks:
             raise ValueError(f"x must have the graph's {m} columns as rows, got {list(x.shape)}")
-        shape = (n,) if x.dim() == 1 else (*x.shape[:-2], n // blocks, x.shape[-1])
-        return self._widen(matrix.flatten(0, -2)), shape
+        return self._widen(matrix.flatten(0, -2))
 
-    def _signal(self, x: Tensor) -> Tensor | CSR:
-        """The argument of `smoothness` as a matrix."""
+    def _signal(self, x: Tensor) -> Signal:
+        """The `x` of `smoothness`, as `[n, d]`."""
         self._check_square("smoothness")
         if is_sparse(x):
             check_sparse("x", x, self.device)
@@ -203,11 +387,14 @@ class Graph(ABC):
             checks.check_tensor("x", x, FLOATS, self.device)
         if prod(x.shape[:-1]) != self.shape[0]:
             raise ValueError(f"x must have the graph's {self.shape[0]} rows, got {list(x.shape)}")
-        return as_sparse("x", x) if is_sparse(x) else self._widen(x.flatten(0, -2))
+        return Signal(as_sparse("x", x) if is_sparse(x) else self._widen(x.flatten(0, -2)))
 
-    def _minus(self, other: Graph) -> Graph:
-        self._check_other(other)
-        return self + other.scale(-1.0)
+    def _row_indices(self, name: str, rows: Tensor) -> Tensor:
+        checks.check_vector(name, rows, (*INTEGERS, torch.bool), self.device)
+        if rows.dtype != torch.bool:
+            return checked_index(rows, name, 0, self.shape[0], True)
+        checks.check_vector(name, rows, (torch.bool,), self.device, self.shape[0])
+        return rows.nonzero().squeeze(1)
 
     def _factor(self, name: str, factor: Factor, axis: int) -> Factor:
         """A vector along `axis`, a tensor with no dimensions, or a float."""
@@ -235,8 +422,22 @@ class Graph(ABC):
         if self.shape[0] != self.shape[1]:
             raise ValueError(f"{method} needs a square graph, got shape {self.shape}")
 
+    # What each kind implements, on checked arguments.
+
     @abstractmethod
-    def _multiply(self, x: Tensor) -> Tensor: ...
+    def _multiply(self, x: Tensor) -> Answer: ...
+
+    @abstractmethod
+    def _degree(self) -> Answer: ...
+
+    @abstractmethod
+    def _squared_norm(self) -> Answer: ...
+
+    @abstractmethod
+    def _smoothness(self, signal: Signal) -> Answer: ...
+
+    def _squared_distance(self, other: Graph) -> Answer:
+        return self._add(other._scale(-1.0, None))._squared_norm()
 
     @abstractmethod
     def _add(self, other: Graph) -> Graph: ...
@@ -248,14 +449,97 @@ class Graph(ABC):
     def _dropout(self, p: float, seed: int) -> Graph: ...
 
     @abstractmethod
-    def _subgraph(self, nodes: Tensor) -> Graph: ...
-
-    @abstractmethod
-    def _smoothness(self, x: Tensor | CSR) -> Tensor: ...
+    def _take(self, rows: Tensor, cols: Tensor | None) -> Graph:
+        """`A[rows][:, cols]`, where `cols` is `rows` itself, or None for all columns."""
 
     @abstractmethod
     def _topk(self, k: int) -> Graph: ...
 
     @abstractmethod
-    def _listed(self, max_edges: int | None) -> StoredGraph:
-        """The same graph, stored with each entry once."""
+    def _entries(self, max_edges: int | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The row, column and weight of each entry, once."""
+
+    @abstractmethod
+    def _column_ranges(self) -> Tensor:
+        """`[2, ranges]`: starts and stops, such that each row has all its entries within one."""
+
+
+def _like_factor(product: Tensor, x: Tensor) -> Tensor:
+    """The matrix `A @ x` with the dtype and the leading dimensions of `x`."""
+    product = cast(product, x.dtype)
+    if x.dim() <= 2:  # no needless view, which would make in-place ops copy gradients
+        return product if x.dim() == 2 else product.squeeze(1)
+    return product.view(*x.shape[:-2], product.shape[0] // torch.sym_max(heads(x), 1), x.shape[-1])
+
+
+@dataclass(eq=False, frozen=True)
+class Request:
+    """A result that `evaluate` will compute."""
+
+    graph: Graph
+    method: str
+    args: tuple[Any, ...] = ()
+
+
+@dataclass(eq=False, frozen=True)
+class Lazy:
+    """`graph.lazy`: the graph's methods of the same names, as requests for `evaluate`."""
+
+    graph: Graph
+
+    def __matmul__(self, x: Tensor) -> Request:
+        return Request(self.graph, "_multiply", (x,))
+
+    def degree(self) -> Request:
+        return Request(self.graph, "_degree")
+
+    def squared_norm(self) -> Request:
+        return Request(self.graph, "_squared_norm")
+
+    def smoothness(self, x: Tensor) -> Request:
+        return Request(self.graph, "_smoothness", (x,))
+
+    def squared_distance(self, other: Graph) -> Request:
+        self.graph._check_other(other)
+        return Request(self.graph, "_squared_distance", (other,))
+
+
+def evaluate(*requests: Request) -> tuple[Tensor, ...]:
+    """Several products and sums, on one graph or on many, for about the cost of one.
+
+    Implicit graphs of one shape share a pass, forward and backward, in which each distinct
+    matrix of scores or distances is computed once.
+
+    Args:
+        requests: Made with `graph.lazy`, on graphs of any kinds.
+
+    Returns:
+        For each request, what the graph's method of the same name returns.
+
+    Example:
+        >>> import torch, gsl_kernels as gk
+        >>> z, x = torch.randn(100, 16), torch.randn(100, 8)
+        >>> graph = gk.threshold_graph(z, z, 0.2)
+        >>> product, degree = gk.evaluate(graph.lazy @ x, graph.lazy.degree())
+        >>> product.shape, degree.shape
+        (torch.Size([100, 8]), torch.Size([100]))
+    """
+    answers = []
+    signals: dict[Any, Signal] = {}
+    for request in requests:
+        if not isinstance(request, Request):
+            found = type(request).__name__
+            raise TypeError(f"evaluate takes requests from graph.lazy, got {found}")
+        graph, args = request.graph, request.args
+        if request.method == "_multiply":
+            args = (graph._matrix(*args),)
+        elif request.method == "_smoothness":
+            same = id(args[0]), str(graph.shape), graph.dtype, graph.device
+            if same not in signals:
+                signals[same] = graph._signal(*args)
+            args = (signals[same],)
+        answers.append(getattr(graph, request.method)(*args))
+    return tuple(
+        _like_factor(result, *request.args) if request.method == "_multiply" else result
+        for request, result in zip(requests, complete(answers), strict=True)
+    )

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -15,15 +15,13 @@ from ..backends.dtypes import cast
 from ..formula import nodes as f
 from ..formula.nodes import Node
 from ..formula.program import shared
-from ..formula.sweep import Grid, sweep
+from ..formula.sweep import Grid
 from ..primitives.registration import has_values
 from . import dropout, listing
 from .base import Factor, Graph
 from .listing import Term
+from .passes import Answer, Pending, Signal
 from .stored import StoredGraph
-
-Call = tuple[Graph, str, tuple[Any, ...]]
-"""A graph, one of its methods that sum along rows, and that method's arguments."""
 
 
 @dataclass(eq=False, repr=False)
@@ -33,12 +31,13 @@ class ImplicitGraph(Graph):
     terms: tuple[Term, ...]
     grid: Grid
     stored: StoredGraph | None = None
+    kind = "implicit"
 
     def __post_init__(self) -> None:
-        self.shape = self.grid.shape
+        self.shape, self.backend = self.grid.shape, self.grid.backend
 
     def __repr__(self) -> str:
-        return f"Graph(shape={self.shape}, implicit, dtype={self.dtype})"
+        return f"Graph(shape={self.shape}, {self.kind}, dtype={self.dtype})"
 
     @property
     def device(self) -> torch.device:
@@ -52,30 +51,38 @@ class ImplicitGraph(Graph):
     def T(self) -> ImplicitGraph:
         return self._rewritten(f.transposer(), self.grid.T, self._on_stored(lambda part: part.T))
 
-    def degree(self) -> Tensor:
-        return answer([(self, "degree", ())])[0]
+    def _multiply(self, x: Tensor) -> Answer:
+        known = self._on_stored(lambda part: part._multiply(x))
+        return Pending(f.product(self._tile(), cast(x, self.dtype)), self.grid, known)
 
-    def squared_norm(self) -> Tensor:
-        return answer([(self, "squared_norm", ())])[0]
+    def _degree(self) -> Answer:
+        output = Node("sum", (self._tile(), f.ONE))
+        return Pending(output, self.grid, self._on_stored(StoredGraph._degree))
 
-    def _multiply(self, x: Tensor) -> Tensor:
-        return answer([(self, "_multiply", (x,))])[0]
+    def _squared_norm(self) -> Answer:
+        tile, grid = self._tile(), self.grid
+        if self.stored is not None:  # squares do not add up, so its edges join the formula
+            (_, tile), grid = self._whole()
+        return Pending(Node("sum", (tile, tile)), grid)
 
-    def _smoothness(self, x: Tensor | CSR) -> Tensor:
-        return answer([(self, "_smoothness", (x,))])[0]
+    def _smoothness(self, signal: Signal) -> Answer:
+        distances, factor = signal.once(_own_distances, self.dtype)
+        known = self._on_stored(lambda part: part._smoothness(signal))
+        return Pending(f.row_sums(f.mul(self._tile(), distances)), self.grid, known, factor)
 
     def _add(self, other: Graph) -> Graph:
         own = self._widened(other.dtype)
-        if isinstance(other, ImplicitGraph):
-            other = other._widened(own.dtype)
-            own = ImplicitGraph(
-                _merged(own.terms + other.terms), own.grid.union(other.grid), own.stored
-            )
-            return own if other.stored is None else own._add(other.stored)
-        assert isinstance(other, StoredGraph)
-        return replace(own, stored=other if own.stored is None else own.stored.joined(other))
+        if isinstance(other, StoredGraph):
+            stored = other if own.stored is None else own.stored.joined(other)
+            return ImplicitGraph(own.terms, own.grid, stored)
+        if not isinstance(other, ImplicitGraph):
+            return other._add(self)
+        other = other._widened(own.dtype)
+        terms, grid = _merged(own.terms + other.terms), own.grid.union(other.grid)
+        total = ImplicitGraph(terms, grid, own.stored)
+        return total if other.stored is None else total._add(other.stored)
 
-    def _scale(self, rows: Factor, cols: Factor) -> Graph:
+    def _scale(self, rows: Factor, cols: Factor) -> ImplicitGraph:
         factor = f.ONE
         for side, x, size in (("row", rows, self.shape[0]), ("col", cols, self.shape[1])):
             if isinstance(x, Tensor):
@@ -91,20 +98,10 @@ class ImplicitGraph(Graph):
         terms = tuple(Term(f.mul(keep, kept), f.mul(value, factor)) for keep, value in self.terms)
         return ImplicitGraph(terms, self.grid, self._on_stored(lambda x: x._dropout(p, seed)))
 
-    def _subgraph(self, nodes: Tensor) -> Graph:
-        reaches = (self.grid.reach, self.grid.col_reach)
-        ascending = (
-            any(x is not None for x in reaches)
-            and has_values(nodes)
-            and bool((nodes[1:] > nodes[:-1]).all())
-        )
-        reach, col_reach = (
-            torch.searchsorted(nodes, x[:, nodes]) if ascending and x is not None else None
-            for x in reaches
-        )
-        grid = self.grid._replace(shape=(nodes.shape[0],) * 2, reach=reach, col_reach=col_reach)
-        stored = self._on_stored(lambda part: part._subgraph(nodes))
-        return self._rewritten(f.taker(nodes, nodes), grid, stored)
+    def _take(self, rows: Tensor, cols: Tensor | None) -> ImplicitGraph:
+        grid = self.grid.take(rows) if cols is None else _subgrid(self.grid, rows)
+        stored = self._on_stored(lambda part: part._take(rows, cols))
+        return self._rewritten(f.taker(rows, cols), grid, stored)
 
     def placed(self, rows: Tensor, n: int) -> ImplicitGraph:
         """The graph of `n` rows in which these are `rows`, and the others are empty."""
@@ -121,17 +118,21 @@ class ImplicitGraph(Graph):
         (weight,) = listing.sample([f.mul(*whole)], row, col, grid)
         return StoredGraph(row, col, weight, grid.shape, 1, grid.backend)
 
-    def _listed(self, max_edges: int | None) -> StoredGraph:
+    def _entries(self, max_edges: int | None) -> tuple[Tensor, Tensor, Tensor]:
         max_edges = listing.MAX_EDGES if max_edges is None else max_edges
         whole, grid = self._whole()
         counts = listing.count(whole.keep, grid, max_edges)
         if len(self.terms) == 1 and self.stored is None:
-            return listing.entries(whole, grid, counts)
+            return listing.entries(whole, grid, counts)._entries(None)
         parts = [listing.entries(term, self.grid) for term in self.terms]
         parts += [] if self.stored is None else [self.stored]
-        return reduce(StoredGraph.joined, parts).coalesce()
+        return reduce(StoredGraph.joined, parts)._entries(None)
 
-    def _on_stored(self, change: Callable[[StoredGraph], Any]) -> StoredGraph | None:
+    def _column_ranges(self) -> Tensor:
+        reach = self._whole()[1].reach
+        return torch.tensor([[0], [self.shape[1]]], device=self.device) if reach is None else reach
+
+    def _on_stored(self, change: Callable[[StoredGraph], Any]) -> Any:
         return None if self.stored is None else change(self.stored)
 
     def _rewritten(
@@ -171,6 +172,21 @@ class ImplicitGraph(Graph):
         return whole, self.grid.union(listing.edge_grid(edges, self.grid))
 
 
+def _subgrid(grid: Grid, nodes: Tensor) -> Grid:
+    """The grid of `A[nodes][:, nodes]`. Ranges of columns stay ranges only if `nodes` ascends."""
+    reaches = grid.reach, grid.col_reach
+    ascending = (
+        any(x is not None for x in reaches)
+        and has_values(nodes)
+        and bool((nodes[1:] > nodes[:-1]).all())
+    )
+    reach, col_reach = (
+        torch.searchsorted(nodes, x[:, nodes]) if ascending and x is not None else None
+        for x in reaches
+    )
+    return grid._replace(shape=(nodes.shape[0],) * 2, reach=reach, col_reach=col_reach)
+
+
 def _merged(terms: tuple[Term, ...]) -> tuple[Term, ...]:
     """Adds up terms that keep the same entries, once there are enough to repay looking for them.
 
@@ -193,46 +209,16 @@ def graph_of(term: Term, grid: Grid, work: int, store: bool | None) -> Graph:
     return stored or ImplicitGraph((term,), grid)
 
 
-def _half_distances(x: Tensor | CSR, dtype: torch.dtype) -> tuple[Node, float]:
-    """`½‖x_i - x_j‖²`, as a formula and a factor on it."""
-    if isinstance(x, Tensor):
-        x = cast(x, dtype)
-        return f.pair("l2", x, x), -0.5
-    x = x._replace(values=cast(x.values, dtype))
-    halves = x.squared_norms() / 2
-    return f.add(f.add(f.leaf("row", halves), f.leaf("col", halves)), f.sparse_dot(x, x), -1), 1
+def half_distances(query: Any, key: Any) -> tuple[Node, float]:
+    """`½‖query_i - key_j‖²` for two dense or two CSR matrices, as a formula and a factor on it."""
+    if isinstance(query, Tensor):
+        return f.pair("l2", query, key), -0.5
+    halves = query.squared_norms() / 2
+    others = halves if key is query else key.squared_norms() / 2
+    norms = f.add(f.leaf("row", halves), f.leaf("col", others))
+    return f.add(norms, f.sparse_dot(query, key), -1), 1
 
 
-def answer(calls: Sequence[Call]) -> list[Tensor]:
-    """The results of the calls, with one sweep for all the implicit graphs of one shape."""
-    results: list[Any] = [None] * len(calls)
-    passes: dict[tuple[Any, ...], list[tuple[int, Node, float, Grid]]] = {}
-    distances: dict[tuple[int, torch.dtype], tuple[Node, float]] = {}
-    for i, (graph, method, args) in enumerate(calls):
-        if not isinstance(graph, ImplicitGraph):
-            results[i] = getattr(graph, method)(*args)
-            continue
-        tile, factor, grid = graph._tile(), 1.0, graph.grid
-        if graph.stored is not None and method == "squared_norm":  # the one that is not linear
-            (_, tile), grid = graph._whole()
-        elif graph.stored is not None:
-            results[i] = getattr(graph.stored, method)(*args)
-        if method == "_multiply":
-            output = f.product(tile, cast(args[0], graph.dtype))
-        elif method == "_smoothness":
-            same = id(args[0]), graph.dtype
-            if same not in distances:
-                distances[same] = _half_distances(args[0], graph.dtype)
-            gaps, factor = distances[same]
-            output = f.row_sums(f.mul(tile, gaps))
-        else:
-            output = Node("sum", (tile, tile if method == "squared_norm" else f.ONE))
-        together = graph._form(), grid.backend
-        passes.setdefault(together, []).append((i, output, factor, grid))
-    for members in passes.values():
-        places, outputs, factors, grids = zip(*members, strict=True)
-        sums = sweep(outputs, reduce(Grid.union, grids))
-        for i, factor, total in zip(places, factors, sums, strict=True):
-            total = total if factor == 1 else total * factor
-            results[i] = total if results[i] is None else results[i] + total
-    return results
+def _own_distances(x: Tensor | CSR, dtype: torch.dtype) -> tuple[Node, float]:
+    x = cast(x, dtype) if isinstance(x, Tensor) else x._replace(values=cast(x.values, dtype))
+    return half_distances(x, x)

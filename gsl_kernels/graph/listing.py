@@ -85,6 +85,14 @@ def sample(tiles: Sequence[Node], row: Tensor, col: Tensor, grid: Grid) -> list[
 
 
 @torch.no_grad()
+def matrix(tile: Node, grid: Grid) -> Tensor:
+    """A formula as a dense `[n, m]` matrix, with the bits that every other sweep gives it."""
+    n, m = grid.shape
+    data = grid.like.new_empty(n * m), torch.arange(n + 1, device=grid.like.device) * m
+    return sweep([Node("values", (f.ONE, tile), data)], grid)[0].view(n, m)
+
+
+@torch.no_grad()
 def _list(term: Term, grid: Grid, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Rows, columns and values, in order."""
     row = torch.repeat_interleave(counts)

@@ -14,6 +14,7 @@ from ..primitives.registration import has_values
 from ..primitives.sparse import edge_products
 from . import dropout
 from .base import Factor, Graph, check_edges
+from .passes import Signal
 
 MAX_REPEATS = 16
 """Past this a sum merges equal entries. Otherwise `g + g.T` in a loop would double each time."""
@@ -49,7 +50,7 @@ class StoredGraph(Graph):
     def keep_edges(self, keep: Tensor) -> StoredGraph:
         """The edges where `keep` is True."""
         at = keep.nonzero().squeeze(1)
-        return self if has_values(keep) and len(at) == len(keep) else self._take(at)
+        return self if has_values(keep) and len(at) == len(keep) else self._pick(at)
 
     def placed(self, rows: Tensor, n: int) -> StoredGraph:
         """The graph of `n` rows in which these are `rows`, and the others are empty."""
@@ -64,17 +65,17 @@ class StoredGraph(Graph):
         weight = self.weight.new_zeros(entries.shape[0]).index_add(0, slot, self.weight)
         return StoredGraph(entries // m, entries % m, weight, self.shape, 1, self.backend)
 
-    def degree(self) -> Tensor:
+    def _degree(self) -> Tensor:
         return self._row_sums(self.weight)
 
-    def squared_norm(self) -> Tensor:
+    def _squared_norm(self) -> Tensor:
         graph = self.coalesce()
         return graph._row_sums(graph.weight.square())
 
     def _row_sums(self, values: Tensor) -> Tensor:
         return values.new_zeros(self.shape[0]).index_add(0, self.row, values)
 
-    def _take(self, at: Tensor) -> StoredGraph:
+    def _pick(self, at: Tensor) -> StoredGraph:
         row, col, weight = (x.index_select(0, at) for x in (self.row, self.col, self.weight))
         return replace(self, row=row, col=col, weight=weight)
 
@@ -106,16 +107,19 @@ class StoredGraph(Graph):
         graph = self.keep_edges(dropout.kept(row_key[self.row], col_key[self.col], p))
         return graph.scale(1 / (1 - p)) if p < 1 else graph
 
-    def _subgraph(self, nodes: Tensor) -> Graph:
-        size = nodes.shape[0]
-        position = nodes.new_full(self.shape[:1], -1)
-        position[nodes] = torch.arange(size, device=self.device)
-        row, col = position.index_select(0, self.row), position.index_select(0, self.col)
-        return replace(self, row=row, col=col, shape=(size, size)).keep_edges((row | col) >= 0)
+    def _take(self, rows: Tensor, cols: Tensor | None) -> Graph:
+        size = rows.shape[0]
+        position = rows.new_full(self.shape[:1], -1)
+        position[rows] = torch.arange(size, device=self.device)
+        row = position.index_select(0, self.row)
+        col = self.col if cols is None else position.index_select(0, self.col)
+        shape = size, self.shape[1] if cols is None else size
+        return replace(self, row=row, col=col, shape=shape).keep_edges((row | col) >= 0)
 
-    def _smoothness(self, x: Tensor | CSR) -> Tensor:
+    def _smoothness(self, signal: Signal) -> Tensor:
+        x = signal.x
         if isinstance(x, CSR):
-            halves = x.squared_norms() / 2
+            halves = signal.once(CSR.squared_norms) / 2
             gaps = halves.index_select(0, self.row) + halves.index_select(0, self.col)
             products = edge_products(x, x, self.row, self.col, self.backend)
             return self._row_sums(self.weight * (gaps - products))
@@ -128,10 +132,18 @@ class StoredGraph(Graph):
         order = order[graph.weight.detach()[order].argsort(descending=True, stable=True)]
         row, by_row = graph.row[order].sort(stable=True)
         rank = torch.arange(row.shape[0], device=self.device) - torch.searchsorted(row, row)
-        return graph._take(order[by_row][rank < k])
+        return graph._pick(order[by_row][rank < k])
 
-    def _listed(self, max_edges: int | None) -> StoredGraph:
+    def _entries(self, max_edges: int | None) -> tuple[Tensor, Tensor, Tensor]:
         graph = self.coalesce()
         if max_edges is not None and has_values(graph.row):
             check_edges(len(graph.row), max_edges)
-        return graph
+        return graph.row, graph.col, graph.weight
+
+    def _column_ranges(self) -> Tensor:
+        first = self.col.new_full(self.shape[:1], self.shape[1])
+        first.scatter_reduce_(0, self.row, self.col, "amin")
+        return torch.stack((first[self.row], self.col + 1))
+
+
+Graph._of_edges = StoredGraph

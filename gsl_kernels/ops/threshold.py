@@ -1,19 +1,24 @@
 """`threshold_graph`: every pair that scores above a level."""
 
+from functools import partial
 from math import isnan
+from typing import Any
 
+import torch
 from torch import Tensor
 
+from ..backends.dtypes import accumulator
 from ..formula import nodes as f
 from ..formula.nodes import Node
 from ..formula.ranking import ranking
 from ..formula.sweep import Grid
-from ..graph import Graph
-from ..graph.implicit import graph_of
+from ..graph import Graph, blocks, low_rank
+from ..graph.implicit import ImplicitGraph, graph_of
 from ..graph.listing import Term
 from ..primitives import checks
-from ..primitives.lowering import Scope, align_heads, check_operands, plan
-from ..scores import Score
+from ..primitives.lowering import Scope, align_heads, check_operands, lower_spans, plan
+from ..primitives.registration import has_values
+from ..scores import Score, WeightedCosine
 
 
 def threshold_graph(
@@ -41,11 +46,11 @@ def threshold_graph(
         key: `[..., m, d]`. If it is the same tensor as `query`, the backward pass is quicker.
         eps: A number, or a tensor with a level for each query: `[n]`, or `[..., n, 1]`.
         store: True lists the edges now, and False recomputes them in tiles at each use. By
-            default they are listed if they are few enough to fit a fixed budget and to be quicker.
-            The edges and their weights are the same either way.
+            default the quickest kind of graph that fits a fixed budget is chosen: one of those
+            two, two thin factors, or dense blocks. All have the same edges and weights.
 
     Returns:
-        An n×m graph, stored or implicit.
+        An n×m graph.
 
     Example:
         >>> import torch, gsl_kernels as gk
@@ -61,10 +66,79 @@ def threshold_graph(
     if key is not query:
         query, key = align_heads({"query": query, "key": key})
     scope = Scope(None, False, batch, key_batch, ptr, key_ptr, exclude_self=exclude_self)
+    arguments = query, key, eps, score, scope, backend
+    if store is not None or isinstance(eps, Tensor) or torch.compiler.is_compiling():
+        return graph_of(*_formula(*arguments), store)
+
+    # A batch is embedded block by block, as all of it at once could be far larger than its scores.
+    batched = batch is not None or ptr is not None
+    if batched and (kept := _block_graph(*arguments)):
+        return kept
+    term, grid, work = _formula(*arguments)
+    factors = _factors(term, grid, eps)
+    graph = graph_of(term, grid, work, False if factors and eps < 0 else None)
+    if not isinstance(graph, ImplicitGraph):
+        return graph
+    if factors:
+        return low_rank.with_factors(graph, *factors)
+    return graph if batched else _block_graph(*arguments) or graph
+
+
+def _formula(
+    query: Tensor, key: Tensor, eps: float | Tensor, score: str | Score, scope: Scope, backend: str
+) -> tuple[Term, Grid, int]:
+    """The graph as a formula, its grid, and the multiply-adds of one score."""
     job = plan(query, key, 1, score, None, scope, backend).job
     eligible, _, value, grid, work = ranking(job, backend)
-    term = Term(f.mul(f.above(value, _level(eps, query, grid)), eligible), value)
-    return graph_of(term, grid, work, store)
+    return Term(f.mul(f.above(value, _level(eps, query, grid)), eligible), value), grid, work
+
+
+def _factors(term: Term, grid: Grid, eps: Any) -> tuple[Tensor, ...] | None:
+    """The thin matrices whose product is the graph, if its scores are that and none is cut."""
+    if eps > 0 or term.value.op != "dot" or term.keep.op != "above":
+        return None
+    query, key = factors = term.value.data
+    thin = query.shape[1] <= min(grid.shape) and has_values(query) and has_values(key)
+    return factors if thin and low_rank.cuts_nothing(query, key, eps) else None
+
+
+def _block_graph(
+    query: Tensor, key: Tensor, eps: Any, score: str | Score, scope: Scope, backend: str
+) -> Graph | None:
+    """The graph as dense blocks, if its scores are wide inner products that are worth keeping."""
+    weight = score.weight if type(score) is WeightedCosine else None
+    width = query.shape[-1] * (1 if weight is None else len(weight))
+    if (
+        width < blocks.MIN_WIDTH
+        or not (isinstance(eps, (int, float)) and eps >= 0)
+        or (weight is None and score not in ("dot", "cosine"))
+    ):
+        return None
+    ids = [x for x in (weight, *scope) if isinstance(x, Tensor)]
+    matrices = all(x.dim() == 2 and x.layout == torch.strided for x in (query, key))
+    if not matrices or query.dtype != key.dtype or not all(map(has_values, (query, key, *ids))):
+        return None
+    shape = len(query), len(key)
+    places = blocks.places_worth_keeping(lower_spans(query, len(key), scope, None), shape, width)
+    if not places:
+        return None
+    _formula(
+        query[:0], key[:0], eps, score, Scope(exclude_self=scope.exclude_self), backend
+    )  # checks
+    if score == "cosine":
+        weight = query.new_ones(1, width, dtype=accumulator(query.dtype))
+    inputs = [_copy(x) for x in (query, None if key is query else key, weight)]
+    found = blocks.thresholded(*inputs, places, eps, scope.exclude_self, backend)
+    implicit = partial(_implicit_graph, inputs, eps, Scope(*map(_copy, scope)), backend)
+    return blocks.BlockGraph(found, shape, backend, implicit)
+
+
+def _copy(x: Any) -> Any:
+    return x.clone() if isinstance(x, Tensor) else x
+
+
+def _implicit_graph(inputs: list[Any], eps: float, scope: Scope, backend: str) -> Graph:
+    return graph_of(*_formula(*blocks.embedded(*inputs), eps, "dot", scope, backend), False)
 
 
 def _level(eps: float | Tensor, query: Tensor, grid: Grid) -> Node:

@@ -78,6 +78,9 @@ def as_sparse(name: str, x: Tensor) -> CSR:
         if low < 0 or high >= size:
             found = low if low < 0 else high
             raise IndexError(f"{name} must hold indices from 0 to {size - 1}, got {found}")
+    if not values.requires_grad and not values.all():  # zeros, as dropout leaves, only cost time
+        stay = values.nonzero().squeeze(1)
+        row, col, values = (part.index_select(0, stay) for part in (row, col, values))
     entries = torch.add(col, row, alpha=width)
     if bool((entries[1:] <= entries[:-1]).any()):
         entries, slot = entries.unique(return_inverse=True)

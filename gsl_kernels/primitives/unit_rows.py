@@ -1,6 +1,6 @@
 """Rows scaled to length 1: a formula for any device, and one fused pass on the CPU."""
 
-from math import inf
+from math import inf, sqrt
 from typing import Any
 
 import torch
@@ -28,6 +28,12 @@ def unit_rows(x: Tensor) -> Tensor:
     """
     x = cast(x, accumulator(x.dtype))
     return split_lengths(x)[0] if x.is_cpu else unit_rows_formula(x)
+
+
+def unit_heads(x: Tensor, weight: Tensor) -> Tensor:
+    """Rows whose inner products are the mean of the cosines under each row of `weight`."""
+    weighted = x.unsqueeze(-2) * cast(weight, accumulator(x.dtype))
+    return unit_rows(weighted).flatten(-2) / sqrt(weight.shape[0])
 
 
 def unit_rows_formula(x: Tensor) -> Tensor:

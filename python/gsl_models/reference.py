@@ -14,8 +14,10 @@ from torch.nn.functional import normalize
 
 from .data.features import dropout, to_dense
 from .models.base import Criterion, Output
-from .models.idgl import IDGL, IDGLOutput
+from .models.idgl import IDGL
+from .models.idgl_output import IDGLOutput
 from .nn import State
+from .nn.similarity import draw_anchors
 
 TINY = 1e-12
 
@@ -46,9 +48,9 @@ class DenseIDGL(IDGL):
         else:
             x, h = self.text(state.x, layout)
             initials = self._initial_graphs(x, state)
-        drawn, runs, changes = self.draw_anchors(layout), [], []
+        drawn, runs, changes = draw_anchors(self.settings.anchors, layout)[0], [], []
         for (a, b), initial in zip(pairwise(layout.ptr.tolist()), initials, strict=True):
-            anchors = None if drawn is None else drawn[0][(drawn[0] >= a) & (drawn[0] < b)] - a
+            anchors = None if drawn is None else drawn[(drawn >= a) & (drawn < b)] - a
             passes, change = self._one_graph(x[a:b], h[a:b], initial, anchors)
             runs.append(passes)
             changes.append(change)

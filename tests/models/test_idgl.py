@@ -7,9 +7,11 @@ from hypothesis import strategies as st
 from torch_geometric.data import Batch, Data
 
 import gsl_kernels as gk
+from gsl_kernels.graph import blocks, matmul
+from gsl_kernels.ops import gram
 from gsl_models import IDGL
-from gsl_models.models import IDGLSettings, Shape, idgl
-from gsl_models.nn import blocks, links
+from gsl_models.models import IDGLSettings, Shape
+from gsl_models.nn.similarity import draw_anchors
 from gsl_models.reference import DenseIDGL
 from gsl_models.training.tasks import task_loss
 
@@ -123,14 +125,15 @@ def test_dropout_with_equal_masks(form):
 @pytest.fixture(params=["tiles", "kept", "wide"])
 def route(request, monkeypatch):
     """Forces small graphs onto the route that wide scores take, and checks that they took it."""
-    calls, make = [], blocks.Blocks.of
-    monkeypatch.setattr(blocks.Blocks, "of", lambda *args: calls.append(1) or make(*args))
+    calls, make = [], blocks.thresholded
+    monkeypatch.setattr(blocks, "thresholded", lambda *args: calls.append(1) or make(*args))
     if request.param != "tiles":
         monkeypatch.setattr(blocks, "MIN_WIDTH", 0)
         monkeypatch.setattr(blocks, "MIN_WORK", 0)
+        monkeypatch.setattr(blocks, "PAIRS_PER_FEATURE", 100)
     if request.param == "wide":
-        for name, value in {"WIDE": 0, "STRIP": 4, "FEW": 1}.items():
-            monkeypatch.setattr(blocks, name, value)
+        monkeypatch.setattr(matmul, "WIDE", 0)
+        monkeypatch.setattr(matmul, "FEW", 1)
     yield
     assert bool(calls) == (request.param != "tiles")
 
@@ -151,8 +154,7 @@ def test_text(route):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("feature_dropout", [0, 0.3])
-def test_computing_only_the_wanted_rows_changes_no_loss(form, sparse, feature_dropout, monkeypatch):
-    monkeypatch.setattr(idgl, "MIN_UNREAD", 0)
+def test_computing_only_the_wanted_rows_changes_no_loss(form, sparse, feature_dropout):
     data, rows = random_graph(30), torch.tensor([17, 2, 29, 2, 8])
     data.x = data.x.relu().to_sparse() if sparse else data.x
     model = models(data, **FORMS[form], feature_dropout=feature_dropout)[0]
@@ -164,11 +166,11 @@ def test_computing_only_the_wanted_rows_changes_no_loss(form, sparse, feature_dr
         grads = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
         found.append((output.logits[rows], loss, grads, output.logits))
     torch.testing.assert_close(found[0][:3], found[1][:3])
-    assert form != "plain" or not torch.allclose(found[0][3], found[1][3])
+    assert form not in ("anchors", "no regulariser") or not torch.allclose(found[0][3], found[1][3])
 
 
 def test_anchor_graph_in_blocks(monkeypatch):
-    monkeypatch.setattr(links, "BLOCK", 100)
+    monkeypatch.setattr(gram, "MAX_ENTRIES", 100)
     compare(random_graph(30), anchors=10)
 
 
@@ -217,7 +219,7 @@ def test_anchor_graph_links_nodes_to_anchors(epsilon):
     data = random_graph(30)
     model = models(data, anchors=4, skip=0, epsilon=epsilon)[0].eval()
     torch.manual_seed(1)
-    anchors = model.draw_anchors(model.prepare(data).layout)[0]
+    anchors = draw_anchors(4, model.prepare(data).layout)[0]
     torch.manual_seed(1)
     used = model(data).graph.to_dense().sum(0).nonzero().squeeze(1)
     assert used.tolist() == sorted(anchors.tolist())

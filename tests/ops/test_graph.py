@@ -39,6 +39,14 @@ OPERATIONS = {
         lambda g, x: g.subgraph(torch.tensor([5, 0, 8, 2], device=x.device)).to_dense(),
         lambda a, x: a[[5, 0, 8, 2]][:, [5, 0, 8, 2]],
     ),
+    "take_rows": (
+        lambda g, x: g.take_rows(torch.tensor([5, 0, 8], device=x.device)) @ x,
+        lambda a, x: a[[5, 0, 8]] @ x,
+    ),
+    "gram": (
+        lambda g, x: gk.gram_graph(g, x[:, 0]) @ x,
+        lambda a, x: a.T @ (x[:, :1] * a) @ x,
+    ),
     "subgraph_by_mask": (
         lambda g, x: g.subgraph(x[:, 0] > 0).to_dense(),
         lambda a, x: a[x[:, 0] > 0][:, x[:, 0] > 0],

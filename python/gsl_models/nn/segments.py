@@ -13,7 +13,9 @@ def positions(layout: Layout) -> Tensor:
 
 
 def graph_sums(values: Tensor, layout: Layout) -> Tensor:
-    """`[graphs]`: the sum of `values` over each graph's nodes."""
+    """`[graphs, ...]`: the sum of `values` over each graph's nodes."""
     if layout.num_graphs == 1:
         return values.sum(0, keepdim=True)
-    return values.new_zeros(layout.num_graphs).index_add(0, layout.graph_ids, values)
+    return values.new_zeros(layout.num_graphs, *values.shape[1:]).index_add(
+        0, layout.graph_ids, values
+    )

@@ -1,0 +1,131 @@
+"""What IDGL's two layers and its regulariser compute from the learned graph A of each pass.
+
+A layer applies f(A) = diag(A1)⁻¹ A, or with anchors f(A) f(Aᵀ). Each call of `gk.evaluate` may
+score all pairs, however many results it gives, so the calls here are few and large.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import gsl_kernels as gk
+
+from ..nn import Layout
+from ..nn.segments import graph_sums
+
+TINY = 1e-12
+"""The least that a degree or a norm counts as."""
+
+
+@dataclass(eq=False)
+class Pass:
+    """What one pass leaves for the second layer, the loss and the output."""
+
+    used: gk.Graph
+    """A as it carries messages."""
+    seen: gk.Graph
+    """A as the regulariser and the stopping rule see it. Only dropout sets the two apart."""
+    degree: Tensor
+    """`[nodes]`: what f divides by."""
+    anchor_degree: Tensor | None
+    """`[anchors]`: the column sums."""
+    embedding: Tensor
+    running: Tensor
+    """`[graphs]`: which had not yet stopped."""
+    change: Tensor | None = None
+    """`[graphs]`: what the stopping rule compared with its tolerance."""
+
+
+class Penalty(NamedTuple):
+    """The regulariser's weights α, β and γ, and the features and layout of its nodes."""
+
+    smoothness: float
+    barrier: float
+    frobenius: float
+    x: Tensor
+    layout: Layout
+
+
+def divide(sums: Tensor, degree: Tensor) -> Tensor:
+    """Each row of `sums` over its degree. An empty row stays zero."""
+    degree = degree.clamp_min(TINY)
+    return sums / (degree if sums.dim() == 1 else degree[:, None])
+
+
+def first_layer(
+    graph: gk.Graph, used: gk.Graph, x: Tensor, anchored: bool, requests: Sequence[Any]
+) -> tuple[Tensor, tuple[Tensor, Tensor | None], list[Tensor]]:
+    """f(A)·x, the degrees for a `Pass`, and the results of `requests`, without gradients.
+
+    `used` is `graph` after any dropout that acts on f(A), and so leaves the degrees alone.
+    """
+    anchor_degree = None
+    if anchored:
+        back = graph.T.lazy
+        sums, anchor_degree = gk.evaluate(back @ x, back.degree())
+        x = divide(sums, anchor_degree)
+    sums, degree, *results = gk.evaluate(used.lazy @ x, graph.lazy.degree(), *requests)
+    return divide(sums, degree), (degree, anchor_degree), [y.detach() for y in results]
+
+
+def second_layer(
+    passes: Sequence[Pass], x: Tensor, wanted: Tensor | None, penalty: Penalty
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The learned graphs' products with `x`, `[nodes, passes, width]`, and their regularisers.
+
+    Returns:
+        f(A⁰) times every pass's `x`, `[nodes, passes · width]`; each later f(Aᵗ) times its own,
+        `[nodes, passes - 1, width]`; and the regularisers, `[passes, graphs]`. Rows that are not
+        `wanted` may be left zero.
+    """
+    values, anchored = [x.flatten(1), *x.unbind(1)[1:]], passes[0].anchor_degree is not None
+    graphs, degrees = [step.used for step in passes], [step.degree for step in passes]
+    barrier_degrees: Any = [step.anchor_degree for step in passes] if anchored else degrees[:]
+    if anchored:
+        sums = gk.evaluate(*(a.T.lazy @ v for a, v in zip(graphs, values, strict=True)))
+        values = list(map(divide, sums, barrier_degrees))
+    elif penalty.barrier and passes[0].seen is not passes[0].used:
+        barrier_degrees[0] = passes[0].seen.degree()
+
+    requests, weights = _penalty_requests(passes, penalty)
+    rows = None
+    if wanted is not None and (anchored or not requests):  # else all rows are scored anyway
+        rows = wanted.unique()
+        graphs, degrees = [a.take_rows(rows) for a in graphs], [d[rows] for d in degrees]
+    results = gk.evaluate(*(a.lazy @ v for a, v in zip(graphs, values, strict=True)), *requests)
+    products = torch.cat(list(map(divide, results, degrees)), 1)
+    if rows is not None:
+        products = products.new_zeros(len(x), products.shape[1]).index_copy(0, rows, products)
+    first, own = products.tensor_split([x.shape[1] * x.shape[2]], 1)
+    penalties = _penalties(results[len(passes) :], weights, barrier_degrees, penalty)
+    return first, own.view_as(x[:, 1:]), penalties
+
+
+def _penalty_requests(passes: Sequence[Pass], penalty: Penalty) -> tuple[list[Any], list[float]]:
+    """Each pass's `½ Σ_j A_ij ‖x_i - x_j‖²` and `Σ_j A_ij²` where they count, and their weights."""
+    weights = [weight for weight in (penalty.smoothness, penalty.frobenius) if weight]
+    requests = []
+    for step in passes if weights else ():
+        graph = step.seen
+        if step.anchor_degree is not None:  # whose row sums are those of this graph
+            graph = gk.gram_graph(graph, 1 / step.degree.clamp_min(TINY))
+        requests += [graph.lazy.smoothness(penalty.x)] if penalty.smoothness else []
+        requests += [graph.lazy.squared_norm()] if penalty.frobenius else []
+    return requests, weights
+
+
+def _penalties(
+    sums: Sequence[Tensor], weights: list[float], degrees: list[Tensor], penalty: Penalty
+) -> Tensor:
+    """`(α·smoothness + γ·‖A‖²)/n² - β·Σ log(degree)/n`, as `[passes, graphs]`."""
+    layout, sizes = penalty.layout, penalty.layout.sizes.clamp_min(1)[:, None]
+    total = degrees[0].new_zeros(layout.num_graphs, len(degrees))
+    for i, weight in enumerate(weights):
+        total = total + weight * graph_sums(torch.stack(sums[i :: len(weights)], 1), layout) / sizes
+    if penalty.barrier:
+        logs = torch.stack(degrees, 1).clamp_min(TINY).log()
+        total = total - penalty.barrier * graph_sums(logs, layout)
+    return (total / sizes).T
