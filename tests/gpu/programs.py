@@ -78,7 +78,8 @@ class Programs:
         return self.words(2**31 - 1)
 
     def run(self, backend, outputs, reach=None):
-        program, tensors, _ = flatten(outputs)
+        flat = flatten(outputs)
+        program, tensors = flat.program, flat.data
         like = torch.empty(0, dtype=self.dtype, device=self.device)
         results = zero_outputs(program, tensors, self.n, like)
         backend.sweep(SweepJob(program, tensors, results, self.dtype, (self.n, self.m), reach))
