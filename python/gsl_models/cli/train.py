@@ -11,13 +11,24 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..data import load_dataset
+from ..data import Benchmark, load_dataset
 from ..memory import process_peak_mb
 from ..models import find_model
 from ..presets import with_dataset
 from ..training import distributed, fit
 from ..training.devices import find_device
 from .options import chosen_settings
+
+
+def _folds(args: argparse.Namespace, benchmark: Benchmark) -> range:
+    """The folds to run; none for a single split. An option that cannot apply is refused."""
+    if args.split == "random" and benchmark.split is None:
+        raise ValueError(f"--split does not apply to {benchmark.name}, which has a public split")
+    if args.split == "random" and args.folds:
+        raise ValueError("--folds does not apply to --split random")
+    if (args.split == "folds" and not benchmark.folds) or (args.folds or 0) > len(benchmark.folds):
+        raise ValueError(f"{benchmark.name} has {len(benchmark.folds) or 'no'} folds")
+    return range(0 if args.split == "random" else args.folds or len(benchmark.folds))
 
 
 def evaluate(args: argparse.Namespace, shared: bool = False, **options: Any) -> dict[str, Any]:
@@ -33,16 +44,9 @@ def evaluate(args: argparse.Namespace, shared: bool = False, **options: Any) -> 
         given = {name: value for name, value in given.items() if value is not None}
         benchmark = load_dataset(args.dataset, args.root, **given)
     settings["preset"] = with_dataset(spec, benchmark.name, settings.get("preset", ""))
-    if args.split == "random" and benchmark.split is None:
-        raise ValueError(f"--split does not apply to {benchmark.name}, which has a public split")
-    if args.split == "random" and args.folds:
-        raise ValueError("--folds does not apply to --split random")
-    if (args.split == "folds" and not benchmark.folds) or (args.folds or 0) > len(benchmark.folds):
-        raise ValueError(f"{benchmark.name} has {len(benchmark.folds) or 'no'} folds")
     runs: list[dict[str, Any]] = []
     seconds = []
-    folds = range(0 if args.split == "random" else args.folds or len(benchmark.folds))
-    for seed, fold in product(range(args.seeds), folds or [None]):
+    for seed, fold in product(range(args.seeds), _folds(args, benchmark) or [None]):
         split = benchmark.split_of(seed, fold)
         label = f"seed {seed}" if fold is None else f"seed {seed}, fold {fold}"
         shown = {"split": split, "progress": not args.quiet and label, **options}

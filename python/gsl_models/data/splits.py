@@ -59,6 +59,13 @@ def is_labelled(y: Tensor) -> Tensor:
     return ~y.reshape(len(y), -1).isnan().any(1) if y.is_floating_point() else y >= 0
 
 
+def _by_class(y: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`ids` grouped by class, with each one's place within its class and that class's size."""
+    labels, order = y[ids].sort(stable=True)
+    rank = torch.arange(len(ids)) - torch.searchsorted(labels, labels)
+    return ids[order], rank, torch.bincount(labels)[labels]
+
+
 def _stratified_order(y: Tensor, ids: Tensor, seed: int) -> Tensor:
     """`ids` shuffled so that every stretch holds the classes in proportion, and one example of
     each class comes first."""
@@ -66,10 +73,9 @@ def _stratified_order(y: Tensor, ids: Tensor, seed: int) -> Tensor:
     ids = ids[torch.randperm(len(ids), generator=generator)]
     if y.is_floating_point():
         return ids
-    labels, order = y[ids].sort(stable=True)
-    rank = torch.arange(len(ids)) - torch.searchsorted(labels, labels)
-    position = (rank + torch.rand(len(ids), generator=generator)) / torch.bincount(labels)[labels]
-    return ids[order[position.masked_fill(rank == 0, 0).argsort(stable=True)]]
+    ids, rank, class_size = _by_class(y, ids)
+    position = (rank + torch.rand(len(ids), generator=generator)) / class_size
+    return ids[position.masked_fill(rank == 0, 0).argsort(stable=True)]
 
 
 def random_split(
@@ -85,9 +91,8 @@ def random_split(
 def per_class_split(y: Tensor, train: int, val: int, seed: int) -> Split:
     """`train` and `val` examples of each class, at most a third of it each; the rest for tests."""
     order = torch.randperm(len(y), generator=torch.Generator().manual_seed(seed))
-    labels, by_class = y[order].sort(stable=True)
-    ids, rank = order[by_class], torch.arange(len(y)) - torch.searchsorted(labels, labels)
-    third = ((torch.bincount(labels) + 2) // 3)[labels]
+    ids, rank, class_size = _by_class(y, order)
+    third = (class_size + 2) // 3
     first, second = third.clamp_max(train), third.clamp_max(train) + third.clamp_max(val)
     return Split(ids[rank < first], ids[(rank >= first) & (rank < second)], ids[rank >= second])
 
