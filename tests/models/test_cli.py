@@ -22,7 +22,8 @@ def train(capsys, words, *more):
     return json.loads(printed.out), printed.err
 
 
-def test_train_prints_one_json_object_and_progress_elsewhere(capsys):
+def test_train_prints_one_json_object_and_progress_elsewhere(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)  # the bar is for terminals
     words = "dgsln --dataset wine --seeds 2 --epochs 3 --set k=5 --set sample=0.5 --set lr=1e-2"
     report, progress = train(capsys, words)
     assert report["test_mean"] == pytest.approx(fmean(report["test_scores"]))
