@@ -1,4 +1,7 @@
-"""Select and aggregate on a ring. Each backward pass sends the blocks round once more."""
+"""Top-k and weighted sums over a ring of ranks, as autograd Functions.
+
+No rank keeps another's keys or values: each backward pass sends the blocks round once more.
+"""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -9,45 +12,41 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
+from torch.nn.functional import pad
 
 from ..backends.contracts import Edges, Selection
 from ..primitives.edges import aggregate, edge_pairs, ones_column, pair_gradients
+from ..primitives.lowering import Scope, lower_spans
 from ..primitives.select import run_selection
 from .merge import merge_into
 from .ring import Ring
 
 
 class Search(NamedTuple):
-    """All of a sharded selection that has no gradient."""
+    """The arguments of a sharded top-k that have no gradient."""
 
     ring: Ring
     job: Selection
-    """For the local rows, with nothing in it that changes a rank: scale 1, slope 1, no u."""
+    """For this rank's queries, without the steps that keep the keys' order, such as the scale."""
     first_query: int
-    is_causal: bool
-    batch: Tensor | None
-    key_batch: Tensor | None
+    """The global row of this rank's first query."""
+    scope: Scope
     backend: str
 
-    def against(
-        self, start: int, key: Tensor, key_bias: Tensor | None, key_batch: Tensor
+    def job_for_block(
+        self, start: int, key: Tensor, key_bias: Tensor | None, key_batch: Tensor | None
     ) -> Selection:
-        """The job for the block of keys that begins at the global row `start`."""
+        """The job against the block of keys that begins at the global row `start`."""
         n, m, shift = self.job.query.shape[-2], key.shape[-2], self.first_query - start
         exclude_self = self.job.exclude_self and -n < shift < m
-        job = self.job._replace(key=key, key_bias=key_bias, exclude_self=exclude_self)
-        if self.batch is None and not self.is_causal and not (exclude_self and shift):
-            return job  # the kernels' fastest routes take no spans
-        row = torch.arange(shift, shift + n, device=key.device)
-        if self.batch is not None:
-            first = torch.searchsorted(key_batch, self.batch)
-            last = torch.searchsorted(key_batch, self.batch, right=True)
-        else:
-            first, last = torch.zeros_like(row), torch.full_like(row, m)
-        if self.is_causal:
-            last = last.minimum(row + 1).maximum(first)
-        row = row.masked_fill((row < 0) | (row > m), m)
-        return job._replace(spans=torch.stack((row, first, last)))
+        # The kernels find a query's own key by its row, so that row must count from the block's
+        # start. Otherwise there are no spans unless needed: the fastest routes take none.
+        rows = torch.arange(n, device=key.device) if exclude_self and shift else None
+        scope = self.scope._replace(key_batch=key_batch, causal_offset=shift)
+        if (spans := lower_spans(self.job.query, m, scope, rows)) is not None:
+            own_key = spans[0].add_(shift)
+            own_key.masked_fill_((own_key < 0) | (own_key > m), m)
+        return self.job._replace(key=key, key_bias=key_bias, exclude_self=exclude_self, spans=spans)
 
 
 def _edges_into(indices: Tensor, start: int, block: Tensor) -> Edges:
@@ -61,7 +60,7 @@ def _add(total: Tensor | None, part: Tensor | None) -> Tensor | None:
 
 
 class RingSelect(Function):
-    """The ranks `pair + v` and global indices of each local query's best keys."""
+    """The unscaled scores and the global indices of the best keys of this rank's queries."""
 
     @staticmethod
     def forward(
@@ -72,28 +71,28 @@ class RingSelect(Function):
         weight: Tensor | None,
         key_bias: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        job = search.job
-        best: list[Tensor] = []
+        job, key_batch = search.job, search.scope.key_batch
+        best: list[Tensor] = []  # scores and indices
 
         def visit(start: int, block: Sequence[Tensor]) -> Sequence[Tensor]:
-            keys, bias, graphs = block
-            own = search.against(
-                start, keys, None if key_bias is None else bias[..., 0], graphs.flatten()
+            keys, biases, graphs = block
+            bias = None if key_bias is None else biases[..., 0]
+            own = search.job_for_block(
+                start, keys, bias, None if key_batch is None else graphs[:, 0]
             )
-            ranks, at, _ = run_selection(own, search.backend)
-            if not best:
-                missing = (0, job.k - at.shape[-1])
-                at = torch.where(at < 0, at, at + start)
-                pad = torch.nn.functional.pad
-                best.extend((pad(ranks, missing, value=-inf), pad(at, missing, value=-1)))
-            elif at.numel():
-                merge_into((best[0], best[1]), (ranks, at), start, search.backend)
+            scores, indices, _ = run_selection(own, search.backend)
+            if not best:  # the first block may have fewer than k keys
+                missing = (0, job.k - indices.shape[-1])
+                indices = torch.where(indices < 0, indices, indices + start)
+                best.extend((pad(scores, missing, value=-inf), pad(indices, missing, value=-1)))
+            elif indices.numel():
+                merge_into((best[0], best[1]), (scores, indices), start, search.backend)
             return ()
 
-        nothing = key[..., :0]
-        bias = nothing if key_bias is None else key_bias[..., None]
-        graphs = nothing if search.key_batch is None else search.key_batch[:, None]
-        search.ring.circulate((key, bias, graphs), visit)
+        nothing = key[..., :0]  # a tensor with no features is not sent
+        biases = nothing if key_bias is None else key_bias[..., None]
+        graphs = nothing if key_batch is None else key_batch[:, None]
+        search.ring.circulate((key, biases, graphs), visit)
         ctx.ring, ctx.pair, ctx.backend = search.ring, job.pair, search.backend
         ctx.save_for_backward(query, key, weight, best[1])
         ctx.mark_non_differentiable(best[1])

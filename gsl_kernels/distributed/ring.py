@@ -1,11 +1,9 @@
-"""All the communication: the ranks agree on a call, then blocks of rows pass round a ring."""
+"""Blocks of rows pass from rank to rank, round a ring."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
-from zlib import crc32
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -14,28 +12,6 @@ PIECES = 2
 
 Visit = Callable[[int, Sequence[Tensor]], Sequence[Tensor]]
 """Takes a block's first global row and its tensors. Returns what its owner should add up."""
-
-
-def agree(
-    group: Any, device: torch.device, call: str, numbers: Sequence[int], error: Exception | None
-) -> list[list[int]]:
-    """Gathers `numbers`: a list over the ranks for each of them.
-
-    If any rank has an `error`, or describes another `call`, all raise, so none is left waiting.
-    """
-    if not dist.is_initialized():
-        raise RuntimeError("call torch.distributed.init_process_group first, under torchrun")
-    own = torch.tensor([error is not None, crc32(call.encode()), *numbers], device=device)
-    gathered = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
-    dist.all_gather(gathered, own, group)
-    failed, calls, *columns = torch.stack(gathered, 1).tolist()
-    if error is not None:
-        raise error
-    if any(failed):
-        raise ValueError(f"rank {failed.index(1)} was given a bad argument: see its error")
-    if len(set(calls)) > 1:
-        raise ValueError(f"the ranks must make the same call, but not all have this one's: {call}")
-    return columns
 
 
 class Ring:
@@ -70,9 +46,11 @@ class Ring:
         return totals
 
     def _rows(self, rank: int, piece: int) -> range:
+        """The rows of one block, counted within its owner's shard."""
         return range(self.sizes[rank] * piece // PIECES, self.sizes[rank] * (piece + 1) // PIECES)
 
     def _return(self, parts: Sequence[Tensor], totals: list[Tensor], own: range, step: int) -> None:
+        """Sends `parts` back to their owner, and adds those that come back for the rows `own`."""
         returned, transfers = self._shift(parts, len(own), -step)
         _wait(transfers)
         for total, part in zip(totals, returned, strict=True):

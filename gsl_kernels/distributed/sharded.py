@@ -1,7 +1,5 @@
 """The public sharded ops: their checks, and what happens between the trips round the ring."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
@@ -9,129 +7,76 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..backends import weights as _weights
+from ..backends.contracts import Selection
 from ..backends.dtypes import cast
+from ..backends.weights import final_scores, softmax, sparsemax
+from ..ops.attention import align_attention, attention_scale, cast_output
+from ..ops.ties import check_rule
 from ..ops.topk import TopK
 from ..primitives import checks
 from ..primitives.indices import check_batch
 from ..primitives.lowering import Scope, align_heads, check_operands, plan
 from ..scores import Score
+from .agreement import Call, agree
 from .functions import RingAggregate, RingSelect, Search
-from .ring import Ring, agree
+from .ring import Ring
+
+_NUMBERS = ("queries", "keys", "first batch", "last batch", "first key_batch", "last key_batch")
+"""What the ranks tell each other of a top-k: their counts of rows and ranges of graph ids."""
 
 
-class _Call:
-    """What a rank tells the others before any block moves."""
-
-    def __init__(self, count: int) -> None:
-        self.text, self.numbers = "", [0] * count
-        self.gathered: list[list[int]] = []
-
-    def describe(self, numbers: list[int], **arguments: Any) -> None:
-        """`arguments` must be the same on all ranks, but for the rows of a tensor."""
-        self.numbers = numbers
-        self.text = ", ".join(f"{name}={_summary(x)}" for name, x in arguments.items())
-
-
-def _summary(x: Any) -> str:
-    if not isinstance(x, Tensor):
-        return repr(x)
-    grad = " with gradient" * (x.requires_grad and torch.is_grad_enabled())
-    return f"{x.dtype}{[*x.shape[:-2], 'rows', x.shape[-1]]}{grad}"
-
-
-@contextmanager
-def _together(group: Any, like: Tensor, count: int) -> Iterator[_Call]:
-    """Wraps a rank's checks, so that a bad argument on one rank raises on all."""
-    call, failure = _Call(count), None
-    try:
-        yield call
-    except (ValueError, TypeError, IndexError) as error:
-        failure = error
-    device = like.device if isinstance(like, Tensor) else torch.device("cpu")
-    call.gathered = agree(group, device, call.text, call.numbers, failure)
-
-
-def _graph_ids(name: str, batch: Tensor | None, x: Tensor) -> tuple[Tensor | None, list[int]]:
-    """The ids as int64, and the first and last of them, or -1."""
+def _graph_ids(call: Call, name: str, batch: Tensor | None, x: Tensor) -> Tensor | None:
     if batch is None:
-        return None, [-1, -1]
+        return None
     checks.check_vector(name, batch, checks.INTEGERS, x.device, x.shape[-2])
     check_batch(name, batch)
-    return batch.long().contiguous(), batch[[0, -1]].tolist() if len(batch) else [-1, -1]
+    if len(batch):
+        call.numbers[f"first {name}"], call.numbers[f"last {name}"] = batch[[0, -1]].tolist()
+    return batch.long().contiguous()
 
 
-def _check_order(name: str, firsts: list[int], lasts: list[int]) -> None:
-    ids = [i for ends in zip(firsts, lasts, strict=True) for i in ends if i >= 0]
-    if any(a > b for a, b in pairwise(ids)):
-        raise ValueError(f"{name} must hold global graph ids, sorted across the ranks too")
-
-
-def _search(
-    inputs: dict[str, Tensor],
+def _plan(
+    call: Call,
+    query: Tensor,
+    key: Tensor,
     k: int,
     score: str | Score,
     scale: float | Tensor | None,
     scope: Scope,
-    group: Any,
     backend: str,
-    attention: tuple[float, bool, str] | None = None,
-) -> tuple[Tensor, Tensor, Ring, list[Tensor]]:
-    """Scores, global indices, the ring of keys, and the inputs with their heads aligned.
-
-    `attention` is `dropout_p`, `enable_gqa` and `normalize`.
-    """
-    with _together(group, inputs["query"], 6) as call:
-        check_operands(inputs["query"], inputs["key"])
-        checks.check_flag("is_causal", scope.is_causal)
-        if attention is not None:
-            _check_attention(inputs, *attention)
-        query, key, *_ = aligned = align_heads(inputs, attention is not None and attention[1])
-        if attention is not None and scale is None and score == "dot":
-            scale = max(query.shape[-1], 1) ** -0.5
-        job = plan(query, key, k, score, scale, Scope(exclude_self=scope.exclude_self), backend).job
-        if job.row_scale is not None and bool((job.row_scale <= 0).any()):
-            raise ValueError("scale must be positive")
-        if scope.batch is None and scope.key_batch is not None:
-            raise ValueError("key_batch needs batch for the queries")
-        batch, ends = _graph_ids("batch", scope.batch, query)
-        given = batch if scope.key_batch is None else scope.key_batch
-        key_batch, key_ends = _graph_ids("key_batch", given, key)
-        trained = [x is not None and x.requires_grad for x in (job.weight, job.key_bias)]
-        call.describe(
-            [query.shape[-2], key.shape[-2], *ends, *key_ends],
-            **inputs,
-            k=job.k,
-            score=score,
-            trained=trained,
-            is_causal=scope.is_causal,
-            exclude_self=scope.exclude_self,
-            batch=batch is not None,
-        )
-    queries, keys, *bounds = call.gathered
-    _check_order("batch", *bounds[:2])
-    _check_order("key_batch", *bounds[2:])
-
-    ring = Ring(group, keys)
-    # Lists merge on the ranks themselves: scaled or activated, distinct ranks could come to tie.
-    ranking = job._replace(query_bias=None, row_scale=None, scale=1.0, slope=1.0)
-    ranking = ranking._replace(k=min(job.k, sum(keys)))
-    first = sum(queries[: ring.rank])
-    search = Search(ring, ranking, first, scope.is_causal, batch, key_batch, backend)
-    z, indices = RingSelect.apply(search, job.query, job.key, job.weight, job.key_bias)
-    return _weights.final_scores(job, z, indices < 0), indices, ring, aligned
+) -> tuple[Selection, Scope]:
+    """Checks this rank's part of a top-k, and describes it in `call`."""
+    checks.check_flag("is_causal", scope.is_causal)
+    job = plan(query, key, k, score, scale, Scope(exclude_self=scope.exclude_self), backend).job
+    if job.row_scale is not None and bool((job.row_scale <= 0).any()):
+        raise ValueError("scale must be positive")
+    if scope.batch is None and scope.key_batch is not None:
+        raise ValueError("key_batch needs batch for the queries")
+    batch = _graph_ids(call, "batch", scope.batch, query)
+    key_batch = batch if scope.key_batch is None else scope.key_batch
+    scope = scope._replace(batch=batch, key_batch=_graph_ids(call, "key_batch", key_batch, key))
+    trained = [x is not None and x.requires_grad for x in (job.weight, job.key_bias)]
+    call.numbers.update(queries=query.shape[-2], keys=key.shape[-2])
+    call.arguments.update(query=query, key=key, k=job.k, score=score, batch=batch is not None)
+    call.arguments.update(trained=trained, is_causal=scope.is_causal, exclude_self=job.exclude_self)
+    return job, scope
 
 
-def _check_attention(
-    inputs: dict[str, Tensor], dropout_p: float, enable_gqa: bool, normalize: str
-) -> None:
-    query, key, value = inputs.values()
-    checks.check_features("value", value, query)
-    if value.shape[-2] != key.shape[-2]:
-        raise ValueError(f"value must have the {key.shape[-2]} rows of key, got {value.shape[-2]}")
-    checks.check_fraction("dropout_p", dropout_p)
-    checks.check_flag("enable_gqa", enable_gqa)
-    checks.check_choice("normalize", normalize, ("softmax", "sparsemax"))
+def _search(
+    call: Call, job: Selection, scope: Scope, group: Any, backend: str
+) -> tuple[Tensor, Tensor, Ring]:
+    """Runs a top-k on which the ranks have agreed: scores, global indices, and the ring of keys."""
+    for name in ("batch", "key_batch"):
+        ends = zip(call.gathered[f"first {name}"], call.gathered[f"last {name}"], strict=True)
+        if any(a > b for a, b in pairwise(i for pair in ends for i in pair if i >= 0)):
+            raise ValueError(f"{name} must hold global graph ids, sorted across the ranks too")
+    ring = Ring(group, call.gathered["keys"])
+    # The blocks' lists merge on unscaled scores: once scaled or activated, distinct ones could tie.
+    k = min(job.k, ring.starts[-1])
+    unscaled = job._replace(query_bias=None, row_scale=None, scale=1.0, slope=1.0, k=k)
+    search = Search(ring, unscaled, sum(call.gathered["queries"][: ring.rank]), scope, backend)
+    scores, indices = RingSelect.apply(search, job.query, job.key, job.weight, job.key_bias)
+    return final_scores(job, scores, indices < 0), indices, ring
 
 
 def topk(
@@ -152,16 +97,30 @@ def topk(
 
     Self, causality and ties go by global row, and `batch` holds global graph ids. The gradient of
     a key reaches the rank that owns it; that of a score's parameters or of `scale` is this rank's
-    part of a sum over the ranks.
+    part of a sum over the ranks. Arguments not listed here are those of `gk.topk`.
 
     Args:
         query: `[..., n_r, d]`, this rank's queries.
         key: `[..., m_r, d]`, this rank's keys.
         group: The process group; all ranks by default.
+
+    Returns:
+        A `TopK` of `[..., n_r, min(k, m)]` scores and indices, where m counts all ranks' keys.
+
+    Example:
+        >>> import torch, torch.distributed as dist, gsl_kernels as gk
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> x = torch.randn(100, 16)  # this rank's rows
+        >>> gk.distributed.topk(x, x, 8, "cosine", exclude_self=True).indices.shape
+        torch.Size([100, 8])
+        >>> dist.destroy_process_group()
     """
-    scope = Scope(None, is_causal, batch, key_batch, exclude_self=exclude_self)
-    inputs = {"query": query, "key": key}
-    values, indices, ring, _ = _search(inputs, k, score, scale, scope, group, backend)
+    scope = Scope(is_causal=is_causal, batch=batch, key_batch=key_batch, exclude_self=exclude_self)
+    with agree(group, query, *_NUMBERS) as call:
+        check_operands(query, key)
+        query, key = align_heads({"query": query, "key": key})
+        job, scope = _plan(call, query, key, k, score, scale, scope, backend)
+    values, indices, ring = _search(call, job, scope, group, backend)
     return TopK(values, indices, None, (query.shape[-2], ring.starts[-1]), backend)
 
 
@@ -183,15 +142,39 @@ def topk_attention(
     group: Any = None,
     backend: str = "auto",
 ) -> Tensor:
-    """This rank's rows of `gk.topk_attention`. `value` is sharded like `key`; see `topk`."""
-    scope = Scope(None, is_causal, batch, key_batch, exclude_self=exclude_self)
-    inputs, rule = {"query": query, "key": key, "value": value}, (dropout_p, enable_gqa, normalize)
-    scores, indices, ring, aligned = _search(inputs, k, score, scale, scope, group, backend, rule)
-    weights = _weights.softmax(scores) if normalize == "softmax" else _weights.sparsemax(scores)
-    if dropout_p > 0:
-        weights = torch.nn.functional.dropout(weights, dropout_p)
-    out = RingAggregate.apply(ring, weights, indices, aligned[2], backend)
-    return cast(out, checks.autocast_dtype(query) or query.dtype)
+    """This rank's rows of `gk.topk_attention` over the rows of all ranks.
+
+    Arguments not listed here are those of `gk.topk_attention`, sharded as in `topk`.
+
+    Args:
+        query: `[..., n_r, d]`, this rank's queries.
+        key: `[..., m_r, d]`, this rank's keys.
+        value: `[..., m_r, d_v]`, their values.
+        group: The process group; all ranks by default.
+
+    Returns:
+        `[..., n_r, d_v]`.
+
+    Example:
+        >>> import torch, torch.distributed as dist, gsl_kernels as gk
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> x = torch.randn(100, 16)  # this rank's rows
+        >>> gk.distributed.topk_attention(x, x, x, 8, is_causal=True).shape
+        torch.Size([100, 16])
+        >>> dist.destroy_process_group()
+    """
+    scope = Scope(is_causal=is_causal, batch=batch, key_batch=key_batch, exclude_self=exclude_self)
+    with agree(group, query, *_NUMBERS) as call:
+        check_operands(query, key)
+        check_rule(normalize, "first")
+        query, key, value = align_attention(query, key, value, dropout_p, enable_gqa)
+        scale = attention_scale(scale, score, query)
+        job, scope = _plan(call, query, key, k, score, scale, scope, backend)
+        call.arguments.update(value=value)
+    scores, indices, ring = _search(call, job, scope, group, backend)
+    weights = softmax(scores) if normalize == "softmax" else sparsemax(scores)
+    weights = torch.nn.functional.dropout(weights, dropout_p)
+    return cast_output(RingAggregate.apply(ring, weights, indices, value, backend), query)
 
 
 def aggregate(
@@ -203,8 +186,22 @@ def aggregate(
         weights: `[..., n_r, k]`, for this rank's queries.
         indices: Their global neighbours, in the same shape; -1 is skipped.
         value: `[..., m_r, d]`, this rank's rows, with the leading dimensions of `weights`.
+        group: The process group; all ranks by default.
+        backend: "auto", or a name from `available_backends()`.
+
+    Returns:
+        `[..., n_r, d]`.
+
+    Example:
+        >>> import torch, torch.distributed as dist, gsl_kernels as gk
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> x = torch.randn(100, 16)  # this rank's rows
+        >>> top = gk.distributed.topk(x, x, 8)
+        >>> gk.distributed.aggregate(top.values.softmax(-1), top.indices, x).shape
+        torch.Size([100, 16])
+        >>> dist.destroy_process_group()
     """
-    with _together(group, value, 2) as call:
+    with agree(group, value, "rows", "highest") as call:
         checks.check_features("value", value)
         checks.check_features("weights", weights)
         checks.check_tensor("weights", weights, checks.FLOATS, value.device)
@@ -219,11 +216,10 @@ def aggregate(
         low, high = map(int, indices.aminmax()) if indices.numel() else (-1, -1)
         if low < -1:
             raise IndexError(f"indices must hold global rows or -1, got {low}")
-        call.describe([value.shape[-2], high], weights=weights, value=value)
-    sizes, highest = call.gathered
-    if max(highest) >= sum(sizes):
-        raise IndexError(
-            f"indices must be below the {sum(sizes)} rows of value, got {max(highest)}"
-        )
+        call.numbers.update(rows=value.shape[-2], highest=high)
+        call.arguments.update(weights=weights, value=value)
+    sizes, highest = call.gathered["rows"], max(call.gathered["highest"])
+    if highest >= sum(sizes):
+        raise IndexError(f"indices must be below the {sum(sizes)} rows of value, got {highest}")
     out = RingAggregate.apply(Ring(group, sizes), weights, indices.long(), value, backend)
     return cast(out, value.dtype)

@@ -19,15 +19,15 @@ from ..primitives.edges import aggregate
 from ..primitives.registration import can_wait_for, has_values
 
 MAX_LOSS = 256
-"""The shortcut rounds relative to the points, not their offsets. It may lose this factor."""
+"""The shortcut's rounding grows with the points, not their offsets: the largest ratio allowed."""
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Torch's or PyG's. Whoever set one expects the module to be called as it stands."""
+    """Whether `module` has a hook, torch's or PyG's. If so, it must be called as it stands."""
     return any(hooks for name, hooks in vars(module).items() if name.endswith("_hooks"))
 
 
-def _split(network: Any) -> tuple[Any, nn.Module] | None:
+def _split_first_layer(network: Any) -> tuple[Any, nn.Module] | None:
     """The linear layer that `network` starts with, and the rest, which shares its state."""
     kind = type(network)  # a subclass may do anything
     if kind not in (nn.Linear, Linear, nn.Sequential, MLP) or has_hooks(network):
@@ -35,12 +35,12 @@ def _split(network: Any) -> tuple[Any, nn.Module] | None:
     if kind in (nn.Linear, Linear):
         return network, nn.Identity()
     layers = list(network.lins if kind is MLP else network)
-    if not layers or (head := _split(layers[0])) is None:
+    if not layers or (head := _split_first_layer(layers[0])) is None:
         return None
     rest = nn.Sequential(head[1], *layers[1:])
     if kind is not MLP:
         return head[0], rest
-    shallow = copy(network)
+    shallow = copy(network)  # the same MLP, but for its list of linear layers
     shallow._modules = {**network._modules, "lins": rest}
     return head[0], shallow
 
@@ -54,7 +54,7 @@ def _sum_of_ends(source: Tensor, target: Tensor, edges: Tensor, backend: str) ->
 
 def _keeps_offsets(source: Tensor, target: Tensor, edges: Tensor) -> bool:
     """Whether the offsets between neighbours are large enough to survive the shortcut."""
-    # An even spread would keep meeting the same neighbour of each point, such as the point itself.
+    # Evenly spaced samples could all fall on one neighbour of each point, such as the point itself.
     spread = torch.linspace(0, 1, min(edges.shape[1], 1024), dtype=torch.float64).square()
     j, i = edges[:, (spread * (edges.shape[1] - 1)).long()]
     source, target = source.detach()[j], target.detach()[i]
@@ -70,7 +70,8 @@ def edge_messages(
     exact = source.dtype == target.dtype == accumulator(source.dtype) and not autocast_dtype(source)
     # A point that is not finite has no edges, but 0·NaN would reach the first layer's gradient.
     safe = all(has_values(x) and can_wait_for(x) and all_finite(x) for x in (source, target))
-    parts = _split(network) if exact and safe and _keeps_offsets(source, target, edges) else None
+    shortcut = exact and safe and _keeps_offsets(source, target, edges)
+    parts = _split_first_layer(network) if shortcut else None
     if parts is None or parts[0].weight.shape[1] != 2 * d:
         source, target = pad(source, (d, 0)), torch.cat((target, -target), 1)
         return network(_sum_of_ends(source, target, edges, backend))

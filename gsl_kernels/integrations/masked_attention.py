@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from ..backends.contracts import Edges
-from ..backends.dtypes import cast
 from ..backends.weights import softmax
-from ..primitives import checks
+from ..ops.attention import attention_scale
 from ..primitives.edges import aggregate
+from ..primitives.indices import stack_spans
 from ..primitives.lowering import Scope, plan
 from ..primitives.registration import has_values, operator
 from ..primitives.select import rescore, run_selection
@@ -137,8 +137,7 @@ def _end_to_end(x: Tensor) -> Tensor:
 def _spans(ranges: KeyRanges, start: Tensor, n: int, m: int) -> Tensor:
     """The kernels' spans for sequences laid end to end, whose keys begin at `start`, `[B, 1]`."""
     first, last = ((x.clamp(0, m) + start).expand(-1, n).flatten() for x in ranges)
-    row = torch.arange(first.shape[0], device=start.device)
-    return torch.stack((row, first, last.maximum(first)))
+    return stack_spans(torch.arange(first.shape[0], device=start.device), first, last)
 
 
 class Attended(NamedTuple):
@@ -177,8 +176,8 @@ def attend(
         sinks: `[B, H, n, sinks]`: scores that join the softmax beside the k, with no value.
         need_indices: Without it, `indices` may be numbered over the whole batch.
     """
-    (size, _, n, d), m = query.shape, key.shape[2]
-    scale = d**-0.5 if scale is None else scale
+    (size, _, n, _), m = query.shape, key.shape[2]
+    scale = attention_scale(scale, "dot", query)
     biases = [mask for mask in masks if mask.dtype != torch.bool]
     # The kernels read one mask. Beside ranges, it must be the same for all heads and queries.
     one_call = forbidden is None and len(masks) <= 1 and not (softcap and biases)
@@ -231,8 +230,3 @@ def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
     scores = torch.cat((scores, sinks.to(scores.dtype)), -1)
     empty = (scores == -inf).all(-1, keepdim=True)
     return scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
-
-
-def merge_heads(out: Tensor, like: Tensor) -> Tensor:
-    """`[B, n, H, d_v]`, contiguous, in the dtype that torch's attention gives for `like`."""
-    return cast(out.transpose(1, 2), checks.autocast_dtype(like) or like.dtype).contiguous()

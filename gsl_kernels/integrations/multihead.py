@@ -12,17 +12,18 @@ from torch.nn.utils.rnn import pad_sequence
 
 from .. import backends
 from ..backends.dtypes import cast
+from ..ops.attention import cast_output
 from ..primitives import checks
 from ..primitives.lowering import Scope, causal_bias_offset, lower_spans
 from .attention_weights import dense_weights
-from .masked_attention import KeyRanges, attend, can_inspect, merge_heads, split_padding
+from .masked_attention import KeyRanges, attend, can_inspect, split_padding
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def _must_be_called(module: nn.Module, args: Any) -> None:
     """A hook that does nothing. Unless it finds a hook, `TransformerEncoderLayer` in evaluation
-    takes its attention's weights and runs dense attention itself."""
+    takes its attention's weights and runs dense attention itself. Pickled models hold its name."""
 
 
 def _check_mask(name: str, mask: Tensor, shapes: list[tuple[int, ...]], query: Tensor) -> None:
@@ -267,17 +268,16 @@ class TopKMultiheadAttention(nn.MultiheadAttention):
         batched = query.dim() == 3
         q, k, v = (self._split_heads(x) for x in self._project(query, key, value))
         (size, heads, n, _), m = q.shape, k.shape[2]
+        sinks, sink_values = self._sinks(q)
 
         ranges: KeyRanges | None = None
         masks: list[Tensor] = []
-        forbidden, (sinks, sink_values) = None, self._sinks(q)
         if key_padding_mask is not None:
             _check_mask("key_padding_mask", key_padding_mask, [(size, m) if batched else (m,)], q)
             padding = key_padding_mask.reshape(size, m)
             ranges, masks = split_padding(~padding if padding.dtype == torch.bool else padding)
-        if (offset := causal_bias_offset("attn_mask", attn_mask, n, m)) is not None:
-            is_causal = True
-        elif attn_mask is not None:
+        offset, forbidden = causal_bias_offset("attn_mask", attn_mask, n, m), None
+        if attn_mask is not None and offset is None:
             _check_mask("attn_mask", attn_mask, [(n, m), (size * heads, n, m)], q)
             # Torch reads the mask in spite of the hint in three cases. The last is its fast path.
             fast_path = self.batch_first and query is key and not (self.training or q.requires_grad)
@@ -285,13 +285,15 @@ class TopKMultiheadAttention(nn.MultiheadAttention):
                 is_causal = _is_causal_mask(attn_mask)
             elif is_causal and sinks is not None:  # the added keys come last, so torch hides them
                 sinks = sinks + torch.full_like(sinks, -inf).triu(1 - m)
-        if is_causal:
-            ranges = KeyRanges.causal(n, q.device, 0 if offset is None else offset).intersect(
-                ranges
-            )
+        if is_causal or offset is not None:
+            causal = KeyRanges.causal(n, q.device, 0 if offset is None else offset)
+            ranges = causal.intersect(ranges)
         elif attn_mask is not None:
             mask = attn_mask.unflatten(0, (size, heads) if attn_mask.dim() == 3 else (1, 1, n))
-            forbidden, masks = (mask, masks) if mask.dtype == torch.bool else (None, [*masks, mask])
+            if mask.dtype == torch.bool:
+                forbidden = mask
+            else:
+                masks.append(mask)
         scope = Scope(batch=batch, key_batch=key_batch, ptr=ptr, key_ptr=key_ptr)
         if (spans := lower_spans(q, m, scope, None)) is not None:
             if batched:
@@ -308,10 +310,9 @@ class TopKMultiheadAttention(nn.MultiheadAttention):
         )
         if sink_values is not None:
             out = out + weights[..., -sink_values.shape[1] :] @ sink_values.to(weights.dtype)
-        out = merge_heads(out.transpose(0, 2) if batched and not self.batch_first else out, q)
-        out = linear(
-            (out if batched else out[0]).flatten(-2), self.out_proj.weight, self.out_proj.bias
-        )
+        out = out.permute(2, 0, 1, 3) if batched and not self.batch_first else out.transpose(1, 2)
+        out = cast_output(out if batched else out[0], q).contiguous().flatten(-2)
+        out = linear(out, self.out_proj.weight, self.out_proj.bias)
         if nested is not None:
             out = _nest_like(nested, out, lengths)
         if not need_weights:

@@ -13,11 +13,11 @@ from transformers import (
 )
 
 from .. import backends
-from ..backends.dtypes import cast
+from ..ops.attention import cast_output
 from ..primitives import checks
 from ..primitives.lowering import causal_bias_offset
 from .attention_weights import dense_weights
-from .masked_attention import KeyRanges, attend, merge_heads
+from .masked_attention import KeyRanges, attend
 from .transformers_checks import check_class, check_keywords, check_layers, has_attention
 from .transformers_masks import LazyMask, MaskRules, make_mask
 
@@ -160,13 +160,12 @@ def _attention(
         backend=backend,
         need_indices=bool(output_attentions),
     )
-    out = merge_heads(out.reshape(size, heads, n, value.shape[-1]), query)
+    out = cast_output(out.reshape(size, heads, n, value.shape[-1]).transpose(1, 2), query)
     if not output_attentions:
-        return out, None
-    weights = cast(weights[..., : indices.shape[-1]], out.dtype)
-    return out, dense_weights(
-        weights.reshape(size, heads, n, -1), indices.reshape(size, heads, n, -1), m
-    )
+        return out.contiguous(), None
+    weights, indices = (x.reshape(size, heads, n, -1) for x in (weights, indices))
+    weights = cast_output(weights[..., : indices.shape[-1]], query)  # without the sinks
+    return out.contiguous(), dense_weights(weights, indices, m)
 
 
 def _four_dimensions(name: str, mask: Tensor, query: Tensor, m: int) -> Tensor:

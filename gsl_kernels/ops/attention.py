@@ -16,6 +16,30 @@ from ..scores import Score
 from .ties import check_rule, select_weights
 
 
+def align_attention(
+    query: Tensor, key: Tensor, value: Tensor, dropout_p: float, enable_gqa: bool
+) -> list[Tensor]:
+    """Checks what attention adds to `check_operands`, and returns the three with aligned heads."""
+    checks.check_features("value", value, query)
+    if value.shape[-2] != key.shape[-2]:
+        raise ValueError(f"value must have the {key.shape[-2]} rows of key, got {value.shape[-2]}")
+    checks.check_fraction("dropout_p", dropout_p)
+    checks.check_flag("enable_gqa", enable_gqa)
+    return align_heads({"query": query, "key": key, "value": value}, enable_gqa)
+
+
+def attention_scale(scale: Any, score: str | Score, query: Tensor) -> Any:
+    """`scale`, or its default: 1/√d for the "dot" score, and no scale for the others."""
+    if scale is None and isinstance(score, str) and score == "dot" and query.shape[-1] > 0:
+        return query.shape[-1] ** -0.5
+    return scale
+
+
+def cast_output(out: Tensor, query: Tensor) -> Tensor:
+    """`out` in the dtype that torch's attention gives for `query`."""
+    return cast(out, checks.autocast_dtype(query) or query.dtype)
+
+
 def topk_attention(
     query: Tensor,
     key: Tensor,
@@ -62,16 +86,9 @@ def topk_attention(
         torch.Size([2, 4, 100, 16])
     """
     check_operands(query, key, allow_sparse=True)
-    checks.check_features("value", value, query)
-    if value.shape[-2] != key.shape[-2]:
-        raise ValueError(f"value must have the {key.shape[-2]} rows of key, got {value.shape[-2]}")
     check_rule(normalize, ties)
-    checks.check_fraction("dropout_p", dropout_p)
-    checks.check_flag("enable_gqa", enable_gqa)
-    query, key, value = align_heads({"query": query, "key": key, "value": value}, enable_gqa)
-    if scale is None and isinstance(score, str) and score == "dot" and query.shape[-1] > 0:
-        scale = query.shape[-1] ** -0.5
-
+    query, key, value = align_attention(query, key, value, dropout_p, enable_gqa)
+    scale = attention_scale(scale, score, query)
     scope = Scope(attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self)
     job, rows, _ = plan(query, key, k, score, scale, scope, backend, normalize == "softmax")
     weights, indices, tied = select_weights(job, normalize, ties, backend)
@@ -79,7 +96,7 @@ def topk_attention(
         weights = nn.functional.dropout(weights, dropout_p)
     out = aggregate(weights, value, Edges(None, indices), indices.shape[:-1], backend)
     out = out if tied is None else tied.attend(out, value, dropout_p)
-    out = cast(out, checks.autocast_dtype(query) or query.dtype)
+    out = cast_output(out, query)
     if rows is None:
         return out
     return out.new_zeros((*query.shape[:-1], out.shape[-1])).index_copy(-2, rows, out)

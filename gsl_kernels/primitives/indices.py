@@ -101,4 +101,9 @@ def key_spans(
         first, last = torch.zeros_like(row), torch.full_like(row, m)
     if causal:
         last = torch.minimum(last, row + (1 + causal_offset))
+    return stack_spans(row, first, last)
+
+
+def stack_spans(row: Tensor, first: Tensor, last: Tensor) -> Tensor:
+    """Spans as the kernels read them: a range that ends before it starts becomes an empty one."""
     return torch.stack((row, first, torch.maximum(first, last)))
