@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from ..primitives.registration import is_transformed
 from .lazy_tensor import LazyTensor
 from .masked_attention import is_eager
 
@@ -51,6 +52,6 @@ def dense_weights(weights: Tensor, indices: Tensor, m: int) -> Tensor:
     """`[..., m]` from entries `[..., k]`. Padding has weight 0, and repeated indices add up."""
     columns = indices.clamp_min(0)
     # A trace cannot hold a lazy tensor, but the compiler drops the matrix if nothing reads it.
-    if is_eager(weights) and m > LAZY_RATIO * weights.shape[-1]:
+    if is_eager(weights) and not is_transformed() and m > LAZY_RATIO * weights.shape[-1]:
         return _ScatterLazily.apply(weights, columns, m)
     return _scatter(weights, columns, m)

@@ -31,7 +31,7 @@ class LazyTensor(Tensor):
     def __new__(cls, build: Callable[[], Tensor], shape: Sequence[int], like: Tensor) -> Any:
         empty = torch.zeros(shape, dtype=like.dtype, device=like.device, layout=torch.sparse_coo)
         # Unlike `as_subclass`, this takes a sparse tensor. The result is no parameter.
-        self: Any = nn.Parameter.__new__(cls, empty, requires_grad=False)  # type: ignore[type-var]
+        self: Any = nn.Parameter.__new__(cls, empty, requires_grad=False)
         self.build, self.dense = build, None
         return self
 

@@ -82,4 +82,4 @@ def check_class(model: PreTrainedModel) -> None:
 
 def has_attention(model: nn.Module) -> bool:
     """Whether any layer would call top-k attention."""
-    return any(_calls_interface(type(layer)) for layer in model.modules())
+    return any(map(_calls_interface, map(type, model.modules())))

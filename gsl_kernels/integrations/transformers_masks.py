@@ -78,7 +78,7 @@ def make_mask(
             return eager_mask()
 
     def pattern(start: int, stop: int) -> Any:
-        rows = {"q_length": stop - start, "q_offset": q_offset + start}
+        rows: dict[str, Any] = {"q_length": stop - start, "q_offset": q_offset + start}
         return masking_utils.sdpa_mask(allow_is_causal_skip=False, **rows, **common)
 
     ranges: KeyRanges | None = None

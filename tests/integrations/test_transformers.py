@@ -345,6 +345,20 @@ def test_no_matrix_with_checkpointing_too(kind, no_matrix):
         model(tokens, attention_mask=mask).last_hidden_state.sum().backward()
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_per_sample_gradients():
+    embeds, (_, mask) = torch.randn(4, 13, 16), padded()
+
+    def per_sample(model):
+        def loss(embeds, mask):
+            out = model(inputs_embeds=embeds[None], attention_mask=mask[None], use_cache=False)[0]
+            return (out[0].sin() * mask[:, None]).sum()
+
+        return torch.vmap(torch.func.grad(loss), (0, None))(embeds, mask[1])
+
+    assert_close(*map(per_sample, models("llama", register(13), "eager")), atol=1e-3, rtol=1e-3)
+
+
 def test_switching_a_model_and_compiling_it():
     (model, dense), (tokens, mask) = models("llama", "sdpa", "dense_3"), padded()
     model.set_attn_implementation(register(3))

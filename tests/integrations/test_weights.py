@@ -116,6 +116,11 @@ def test_taking_the_memory_of_unread_weights_raises_or_is_right(use, attention, 
     assert_close(use(weights), dense(attention, x))
 
 
+def test_attention_inside_a_vmap_over_something_else(attention, x):
+    scaled = torch.vmap(lambda scale: scale * attention(x[:, :30], x, x)[1])(torch.ones(3))
+    assert_close(scaled[2], dense(attention, x))
+
+
 def read_without_gradient_first(weights):
     with torch.inference_mode():
         weights.sum()
