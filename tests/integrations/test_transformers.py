@@ -279,6 +279,15 @@ def test_a_keyword_that_would_change_the_result_is_refused(name, value):
         attention(torch.nn.Module(), x, x, x, None, **{name: value})
 
 
+def test_minimax_m3s_block_indices_are_refused():
+    sizes = GROUPED | {"layer_types": ["indexed_attention"] * 2, "mlp_layer_types": ["dense"] * 2}
+    sizes |= {"index_block_size": 2, "index_topk_blocks": 2, "index_n_heads": 2}
+    config = transformers.AutoConfig.for_model("minimax_m3_vl_text", **sizes)
+    model = transformers.AutoModel.from_config(config, attn_implementation=register(13))
+    with pytest.raises(NotImplementedError, match="block_indices="):
+        model(padded()[0])
+
+
 @torch.no_grad()
 def test_keywords_for_other_layers_are_let_through():
     pair, (tokens, mask) = models("llama", register(13), "eager"), padded()
