@@ -28,15 +28,27 @@ class Regularizer:
         smoothness · Σ_j S_ij φ(x_i, x_j) - barrier · log d_i + frobenius/2 · Σ_j S_ij²
 
     where d holds the degrees of (S + Sᵀ)/2. A weight of 0 turns its term off, at no cost.
+
+    Args:
+        smoothness: The weight of the distances between neighbours.
+        barrier: The weight of the log barrier, which keeps nodes connected.
+        frobenius: The weight of the squared norm.
+        divergence: φ: "squared" distance, or "kl" between the softmaxes of the features.
+        reduction: The "mean" or "sum" over a graph's scored nodes. Graphs are averaged either way.
+
+    Example:
+        >>> import torch, gsl_kernels as gk
+        >>> from gsl_models.nn import Regularizer, State
+        >>> x = torch.randn(20, 4)
+        >>> Regularizer()(gk.topk_graph(x, x, 3), x, State.of(x).layout).shape
+        torch.Size([])
     """
 
     smoothness: float = 5e-4
     barrier: float = 0.1
     frobenius: float = 0.01
     divergence: str = "squared"
-    """φ: "squared" distance, or "kl" between the softmaxes of the features."""
     reduction: str = "mean"
-    """The "mean" or "sum" over a graph's scored nodes. Graphs are averaged either way."""
 
     def __post_init__(self) -> None:
         if self.divergence not in DIVERGENCES:
@@ -52,7 +64,18 @@ class Regularizer:
         rows: Tensor | None = None,
         normalized: bool = False,
     ) -> Tensor | float:
-        """`rows` are the scored nodes, and `normalized` says that each of their rows sums to 1."""
+        """The regulariser of a learned graph.
+
+        Args:
+            graph: S, n×n.
+            x: `[n, d]`, dense or sparse.
+            layout: Which nodes make up which graph.
+            rows: The scored nodes, if not all.
+            normalized: Whether each of their rows is known to sum to 1.
+
+        Returns:
+            A tensor of one number, or 0.0 if all weights are 0.
+        """
         terms = []
         if self.smoothness and self.divergence == "kl":
             terms.append((self.smoothness, _kl(graph, x)))

@@ -6,8 +6,6 @@ import numpy as np
 import torch
 from torch_geometric.data import Data
 
-import gsl_kernels as gk
-
 from ..data.features import to_dense
 from ..training import Result
 
@@ -28,9 +26,10 @@ def learned_matrix(result: Result) -> Any:
     if graph is None:
         raise ValueError(f"{result.name} has no graph")
     budget = _LISTABLE * graph.shape[0] + 2 * data.num_edges
-    if not isinstance(graph, gk.graph.StoredGraph) or len(graph.row) > budget:
-        graph = graph.topk(STRONGEST)
-    matrix = graph.to_scipy()
+    try:
+        matrix = graph.to_scipy(max_edges=budget)
+    except ValueError:  # too many edges
+        matrix = graph.topk(STRONGEST).to_scipy()
     matrix.eliminate_zeros()
     return matrix
 
