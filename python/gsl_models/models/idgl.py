@@ -91,15 +91,18 @@ class IDGL(KNNGCN):
                     running = moved > s.tolerance
 
         # The logits GᵗZᵗW₂ and the regularisers. No iteration needs them, so all go at once.
-        zw = torch.stack([step.embedding for step in passes], 1) @ self.second
+        zw = [step.embedding @ self.second for step in passes]
+        zw[0] = torch.cat(zw, 1)  # G⁰ is a part of every pass's graph
         weights = (s.smoothness, s.barrier, s.frobenius) if self.regularizing else (0, 0, 0)
         penalty = Penalty(*weights, learn.keys(x), learn.key_layout)
-        through_first, through_own, penalties = second_layer(passes, zw, state.wanted, penalty)
-        given = initial @ zw.flatten(1)
-        out = through_first.lerp(given if dropped is initial else dropped @ zw.flatten(1), s.skip)
-        out, own = out.view_as(zw), through_own.lerp(given.view_as(zw)[:, 1:], s.skip)
-        logits = self.finish(torch.cat((out[:, :1], out[:, 1:].lerp(own, s.update)), 1), layout)
-        return collect(passes, logits, penalties, (initial, dropped), learn, s)
+        products, penalties = second_layer(passes, zw, state.wanted, penalty)
+        given, shape = initial @ zw[0], (len(passes), -1)
+        out = products[0].lerp(given if dropped is initial else dropped @ zw[0], s.skip)
+        out = out.unflatten(1, shape)
+        if len(passes) > 1:
+            own = torch.stack(products[1:], 1).lerp(given.unflatten(1, shape)[:, 1:], s.skip)
+            out = torch.cat((out[:, :1], out[:, 1:].lerp(own, s.update)), 1)
+        return collect(passes, self.finish(out, layout), penalties, (initial, dropped), learn, s)
 
     def loss(self, output: Any, criterion: Criterion) -> Tensor:
         """That of pass 0 plus the mean over the iterations, each with its regulariser."""

@@ -51,8 +51,8 @@ class Penalty(NamedTuple):
 
 def divide(sums: Tensor, degree: Tensor) -> Tensor:
     """Each row of `sums` over its degree. An empty row stays zero."""
-    degree = degree.clamp_min(TINY)
-    return sums / (degree if sums.dim() == 1 else degree[:, None])
+    inverse = 1 / degree.clamp_min(TINY)
+    return sums * (inverse if sums.dim() == 1 else inverse[:, None])
 
 
 def first_layer(
@@ -72,16 +72,13 @@ def first_layer(
 
 
 def second_layer(
-    passes: Sequence[Pass], x: Tensor, wanted: Tensor | None, penalty: Penalty
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The learned graphs' products with `x`, `[nodes, passes, width]`, and their regularisers.
+    passes: Sequence[Pass], values: list[Tensor], wanted: Tensor | None, penalty: Penalty
+) -> tuple[list[Tensor], Tensor]:
+    """Each pass's f(A) times its `values`, and the regularisers as `[passes, graphs]`.
 
-    Returns:
-        f(A⁰) times every pass's `x`, `[nodes, passes · width]`; each later f(Aᵗ) times its own,
-        `[nodes, passes - 1, width]`; and the regularisers, `[passes, graphs]`. Rows that are not
-        `wanted` may be left zero.
+    Rows that are not `wanted` may be left zero.
     """
-    values, anchored = [x.flatten(1), *x.unbind(1)[1:]], passes[0].anchor_degree is not None
+    anchored = passes[0].anchor_degree is not None
     graphs, degrees = [step.used for step in passes], [step.degree for step in passes]
     barrier_degrees: Any = [step.anchor_degree for step in passes] if anchored else degrees[:]
     if anchored:
@@ -96,12 +93,11 @@ def second_layer(
         rows = wanted.unique()
         graphs, degrees = [a.take_rows(rows) for a in graphs], [d[rows] for d in degrees]
     results = gk.evaluate(*(a.lazy @ v for a, v in zip(graphs, values, strict=True)), *requests)
-    products = torch.cat(list(map(divide, results, degrees)), 1)
+    products = list(map(divide, results, degrees))
     if rows is not None:
-        products = products.new_zeros(len(x), products.shape[1]).index_copy(0, rows, products)
-    first, own = products.tensor_split([x.shape[1] * x.shape[2]], 1)
-    penalties = _penalties(results[len(passes) :], weights, barrier_degrees, penalty)
-    return first, own.view_as(x[:, 1:]), penalties
+        nodes = len(passes[0].degree)
+        products = [y.new_zeros(nodes, y.shape[1]).index_copy(0, rows, y) for y in products]
+    return products, _penalties(results[len(passes) :], weights, barrier_degrees, penalty)
 
 
 def _penalty_requests(passes: Sequence[Pass], penalty: Penalty) -> tuple[list[Any], list[float]]:
