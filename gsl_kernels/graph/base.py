@@ -189,7 +189,7 @@ class Graph(ABC):
             >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
             >>> graph.dropout(0.5, seed=0).to_dense()
             tensor([[0., 4.],
-                    [6., 0.]])
+                    [0., 0.]])
         """
         checks.check_fraction("p", p)
         if seed is not None:

@@ -84,8 +84,8 @@ class BlockGraph(Graph):
         if isinstance(other, BlockGraph):
             places = sorted(self.blocks | other.blocks, key=lambda place: place[0].start)
             if all(above[0].stop <= below[0].start for above, below in pairwise(places)):
-                gaps = (self.blocks.get(at, 0) - other.blocks.get(at, 0) for at in places)
-                return self._join(places, (torch.square(gap).sum(1) for gap in gaps))
+                gaps: Any = (self.blocks.get(at, 0) - other.blocks.get(at, 0) for at in places)
+                return self._join(places, (gap.square().sum(1) for gap in gaps))
         return super()._squared_distance(other)
 
     def _smoothness(self, signal: Signal) -> Answer:
@@ -135,7 +135,7 @@ class BlockGraph(Graph):
 
     def _join(self, places: Iterable[Place], results: Iterable[Tensor]) -> Tensor:
         """One result for all rows from that of each block, with zeros in the rows between."""
-        parts, end = [], 0
+        parts, end = list[Tensor](), 0
         for (rows, _), result in zip(places, results, strict=True):
             parts += result.new_zeros(rows.start - end, *result.shape[1:]), result
             end = rows.stop
@@ -159,22 +159,17 @@ def _half_distances(x: Tensor | CSR, place: Place, dtype: torch.dtype, backend: 
 
 
 def thresholded(
-    query: Tensor,
-    key: Tensor | None,
-    weight: Tensor | None,
-    places: list[Place],
-    eps: float,
-    exclude_self: bool,
-    backend: str,
+    inputs: Sequence[Any], places: list[Place], eps: float, exclude_self: bool, backend: str
 ) -> dict[Place, Tensor]:
-    """The blocks of the graph whose scores `embedded` defines."""
+    """The blocks of the graph whose scores are those of `embedded(*inputs)`."""
+    query, key, weight = inputs
     queries = split(query, [rows for rows, _ in places])
     keys = split(query if key is None else key, [cols for _, cols in places])
     blocks = {}
     for (rows, cols), own, other in zip(places, queries, keys, strict=True):
-        inputs = own, None if key is None and rows == cols else other, weight
+        sides = own, None if key is None and rows == cols else other
         skipped = rows.start - cols.start if exclude_self else None
-        blocks[rows, cols] = _Thresholded.apply(eps, skipped, backend, *inputs)
+        blocks[rows, cols] = _Thresholded.apply(eps, skipped, backend, *sides, weight)
     return blocks
 
 

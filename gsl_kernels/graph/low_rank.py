@@ -79,8 +79,9 @@ class LowRankGraph(ImplicitGraph):
         return (self._through(self.left, self.right, self.right) * self.left).sum(1).clamp_min(0)
 
     def _squared_distance(self, other: Graph) -> Answer:
-        alike = isinstance(other, LowRankGraph) and other.left.shape == self.left.shape
-        if not (alike and other.dtype == self.dtype and self._is_thin()):
+        if not isinstance(other, LowRankGraph) or other.dtype != self.dtype:
+            return super()._squared_distance(other)
+        if other.left.shape != self.left.shape or not self._is_thin():
             return super()._squared_distance(other)
         # A - B = step @ right.T + left @ right_step.T. Unlike in ‖A‖² + ‖B‖² - 2 A·B, no large
         # terms cancel when the factors are close, as those of a graph that is converging are.

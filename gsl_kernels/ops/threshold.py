@@ -106,29 +106,24 @@ def _block_graph(
     query: Tensor, key: Tensor, eps: Any, score: str | Score, scope: Scope, backend: str
 ) -> Graph | None:
     """The graph as dense blocks, if its scores are wide inner products that are worth keeping."""
-    weight = score.weight if type(score) is WeightedCosine else None
+    weight: Any = score.weight if type(score) is WeightedCosine else None
     width = query.shape[-1] * (1 if weight is None else len(weight))
-    if (
-        width < blocks.MIN_WIDTH
-        or not (isinstance(eps, (int, float)) and eps >= 0)
-        or (weight is None and score not in ("dot", "cosine"))
-    ):
+    if width < blocks.MIN_WIDTH or (weight is None and score not in ("dot", "cosine")):
         return None
-    ids = [x for x in (weight, *scope) if isinstance(x, Tensor)]
+    tensors = [x for x in (query, key, weight, *scope) if isinstance(x, Tensor)]
     matrices = all(x.dim() == 2 and x.layout == torch.strided for x in (query, key))
-    if not matrices or query.dtype != key.dtype or not all(map(has_values, (query, key, *ids))):
+    if not matrices or query.dtype != key.dtype or not all(map(has_values, tensors)):
         return None
+    unbatched = Scope(exclude_self=scope.exclude_self)
+    _formula(query[:0], key[:0], eps, score, unbatched, backend)  # only to check the arguments
     shape = len(query), len(key)
     places = blocks.places_worth_keeping(lower_spans(query, len(key), scope, None), shape, width)
-    if not places:
+    if eps < 0 or not places:
         return None
-    _formula(
-        query[:0], key[:0], eps, score, Scope(exclude_self=scope.exclude_self), backend
-    )  # checks
     if score == "cosine":
         weight = query.new_ones(1, width, dtype=accumulator(query.dtype))
     inputs = [_copy(x) for x in (query, None if key is query else key, weight)]
-    found = blocks.thresholded(*inputs, places, eps, scope.exclude_self, backend)
+    found = blocks.thresholded(inputs, places, eps, scope.exclude_self, backend)
     implicit = partial(_implicit_graph, inputs, eps, Scope(*map(_copy, scope)), backend)
     return blocks.BlockGraph(found, shape, backend, implicit)
 

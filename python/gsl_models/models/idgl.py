@@ -93,8 +93,8 @@ class IDGL(KNNGCN):
         # The logits GᵗZᵗW₂ and the regularisers. No iteration needs them, so all go at once.
         zw = [step.embedding @ self.second for step in passes]
         zw[0] = torch.cat(zw, 1)  # G⁰ is a part of every pass's graph
-        weights = (s.smoothness, s.barrier, s.frobenius) if self.regularizing else (0, 0, 0)
-        penalty = Penalty(*weights, learn.keys(x), learn.key_layout)
+        alpha, beta, gamma = (w * self.regularizing for w in (s.smoothness, s.barrier, s.frobenius))
+        penalty = Penalty(alpha, beta, gamma, learn.keys(x), learn.key_layout)
         products, penalties = second_layer(passes, zw, state.wanted, penalty)
         given, shape = initial @ zw[0], (len(passes), -1)
         out = products[0].lerp(given if dropped is initial else dropped @ zw[0], s.skip)

@@ -114,7 +114,7 @@ def _penalty_requests(passes: Sequence[Pass], penalty: Penalty) -> tuple[list[An
 
 
 def _penalties(
-    sums: Sequence[Tensor], weights: list[float], degrees: list[Tensor], penalty: Penalty
+    sums: tuple[Tensor, ...], weights: list[float], degrees: list[Tensor], penalty: Penalty
 ) -> Tensor:
     """`(α·smoothness + γ·‖A‖²)/n² - β·Σ log(degree)/n`, as `[passes, graphs]`."""
     layout, sizes = penalty.layout, penalty.layout.sizes.clamp_min(1)[:, None]

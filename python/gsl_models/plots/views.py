@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch_geometric.data import Data
 
+import gsl_kernels as gk
+
 from ..data.features import to_dense
 from ..training import Result
 
