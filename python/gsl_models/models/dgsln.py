@@ -140,7 +140,8 @@ class DGSLN(Stack):
         self.context = self.learner = None
         if settings.context:
             self.context = Context(shape.features, settings.context, settings.hops)
-            self.learner = GraphLearner(self.context.width, **options | {"projection": 0})
+            unprojected: dict[str, Any] = options | {"projection": 0}
+            self.learner = GraphLearner(self.context.width, **unprojected)
         shared = settings.share_weight and settings.conv == "gcn"
         learning = dict(options, share_weight=True, projection=0) if shared else options
         first, later = (fixed if x else learning for x in (settings.context, settings.fixed_graph))
