@@ -1,4 +1,4 @@
-"""The figures of docs/own-data.md: `python bench/tables.py accuracy` or `... large`."""
+"""The figures of docs/own-data.md: `python bench/tables.py accuracy`, `large` or `reading`."""
 
 import argparse
 import csv
@@ -7,10 +7,12 @@ import resource
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import pandas as pd
 from sklearn import datasets
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import train_test_split
@@ -72,7 +74,7 @@ def accuracy(folder: Path, args: argparse.Namespace) -> None:
 def large(folder: Path, args: argparse.Namespace) -> None:
     """The whole command in a process of its own, from its start to the last picture."""
     x, y = datasets.make_classification(
-        args.rows, 50, n_informative=10, n_redundant=10, n_classes=5, random_state=0
+        args.rows or 50_000, 50, n_informative=10, n_redundant=10, n_classes=5, random_state=0
     )
     shown, out = export(folder / "table.csv", x, y, 0.02, 0), args.out or folder / "out"
     command = ["fit", folder / "table.csv", "--label", "label", "--id", "id", "--out", out]
@@ -83,19 +85,61 @@ def large(folder: Path, args: argparse.Namespace) -> None:
     with (out / "predictions.csv").open(newline="") as file:
         predicted = np.array([int(row["prediction"]) for row in csv.DictReader(file)])
     ours, plain = ((labels == y)[shown < 0].mean() for labels in (predicted, logistic(x, shown)))
-    print(f"{args.rows:,} x 50: {seconds:.0f} s, peak {peak:.0f} MB")
+    print(f"{len(x):,} x 50: {seconds:.0f} s, peak {peak:.0f} MB")
     print(f"accuracy on the blank rows {ours:.1%}; logistic regression {plain:.1%}")
+
+
+def sample_tables(rows: int) -> Iterator[tuple[str, pd.DataFrame]]:
+    random = np.random.default_rng(0)
+    numbers = pd.DataFrame(random.normal(size=(rows, 50))).add_prefix("f")
+    yield "Numbers of 17 digits", numbers
+    yield "Numbers of 4 decimals", numbers.round(4)
+    mixed = numbers.round(2).mask(random.random(numbers.shape) < 0.01)
+    for name in mixed.columns[:10]:
+        mixed[name] = random.integers(0, 1000, rows)
+    for name in mixed.columns[10:19]:
+        mixed[name] = random.choice(["north", "south", "east, upper", "west"], rows)
+    mixed["f19"] = np.datetime64("2020-01-01") + random.integers(0, 1500, rows)
+    yield "40 of numbers with gaps, 9 of categories, 1 of dates", mixed
+
+
+def reading(folder: Path, args: argparse.Namespace) -> None:
+    """CPU seconds from the file to typed columns, and on to features: the least of three runs."""
+    from gsl_models.tables.columns import read_column
+    from gsl_models.tables.features import encode
+    from gsl_models.tables.reading import read_table
+
+    logging.getLogger("gsl_models.tables").setLevel(logging.ERROR)
+    path = folder / "table.csv"
+    print("| Columns | `pandas.read_csv` | Read | Read and encoded |\n" + "| --- " * 4 + "|")
+    for name, frame in sample_tables(args.rows or 500_000):
+        frame.to_csv(path, index=False)
+        runs = []
+        for _ in range(3):
+            start = time.process_time()
+            pd.read_csv(path)
+            middle = time.process_time()
+            table = read_table(path, ["f0"])
+            features = [read_column(table, column)[0] for column in table.columns]
+            read = time.process_time()
+            encode(table, features)
+            runs.append((middle - start, read - middle, time.process_time() - middle))
+            del table
+        theirs, *ours = np.min(runs, 0)
+        cells = " | ".join(f"{seconds:.1f} s ({seconds / theirs:.1f}×)" for seconds in ours)
+        print(f"| {name} | {theirs:.1f} s | {cells} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("figure", choices=("accuracy", "large"))
+    parser.add_argument("figure", choices=("accuracy", "large", "reading"))
     parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--rows", type=int, default=50_000)
+    parser.add_argument("--rows", type=int, help="by default 50,000 for large, 500,000 for reading")
     parser.add_argument("--out", type=Path, help="keep the large run's outputs here")
     args = parser.parse_args()
     with TemporaryDirectory() as folder:
-        {"accuracy": accuracy, "large": large}[args.figure](Path(folder), args)
+        figures = {"accuracy": accuracy, "large": large, "reading": reading}
+        figures[args.figure](Path(folder), args)
 
 
 if __name__ == "__main__":

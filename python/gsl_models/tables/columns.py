@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
+from math import ceil
 
 import numpy as np
 import torch
@@ -31,10 +32,10 @@ def is_called(name: str, pattern: str) -> bool:
 
 def _scaled(name: str, known: np.ndarray) -> Feature:
     """One wild value must not flatten the others, so the extremes have no say in the scale."""
-    low = np.quantile(known, 0.005, method="higher")
-    high = np.quantile(known, 0.995, method="lower")
+    ordered, cut = np.sort(known), ceil((len(known) - 1) / 200)
+    low, high = ordered[cut], ordered[-1 - cut]
     calm = known.clip(low, high) if low < high else known
-    return Feature(name, float(calm.mean()), float(calm.std()) or 1.0, float(np.median(known)))
+    return Feature(name, float(calm.mean()), float(calm.std()) or 1.0, float(np.median(ordered)))
 
 
 def _date(table: Table, name: str) -> Reading:
@@ -101,9 +102,9 @@ def read_column(table: Table, name: str, categorical: bool = False) -> Reading:
     """Decides from a sample what the column holds, and fits its feature to the whole."""
     if categorical:
         return _category(table, name, forced=True)
-    spread = {name: table.columns[name][:: len(table) // 500 + 1]}
+    spread = {name: table.columns[name][:: len(table) // 300 + 1]}
     for part in (Table("", spread, ()), table):  # a column that is mostly blank is seen whole
-        cells = [cell for cell in part.texts(name) if cell.casefold() not in MISSING][:500]
+        cells = [cell for cell in part.texts(name) if cell.casefold() not in MISSING][:300]
         if len(cells) >= 50:
             break
     serial = is_called(name, "date|day") and all(map(SERIAL.fullmatch, cells))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .numbers import HINT, MISSING
+from .numbers import MISSING
 from .table import Table
 
 ORDERS = {"day-first": r"\3-\2-\1", "month-first": r"\3-\1-\2", "year-first": r"\1-\2-\3"}
@@ -54,5 +54,5 @@ def read_dates(table: Table, name: str, trained: str | None = None) -> tuple[np.
         moments = pd.to_datetime(spelled[np.isnan(days)], errors="coerce", utc=True, format=form)
         days[np.isnan(days)] = (moments.to_numpy("M8[s]") - np.datetime64(0, "s")) / _ONE_DAY
     wrong = np.isnan(days) & [cell.casefold() not in MISSING for cell in cells]
-    table.refuse(name, wrong[places], f"{{}} is not a {order or 'valid'} date{HINT}")
+    table.refuse(name, wrong[places], f"{{}} is not a {order or 'valid'} date")
     return days[places], order

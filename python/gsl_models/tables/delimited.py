@@ -55,7 +55,7 @@ def _columns(source: str, data: bytes, separator: str, top: int, names: list[str
     with suppress(pa.ArrowInvalid):
         cells = read_csv(
             pa.BufferReader(data),
-            ReadOptions(column_names=list(types), skip_rows=top),
+            ReadOptions(column_names=list(types), skip_rows=top, use_threads=False),
             ParseOptions(delimiter=separator, ignore_empty_lines=False, newlines_in_values=True),
             ConvertOptions(column_types=types, check_utf8=False),
         )

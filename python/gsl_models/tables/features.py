@@ -74,8 +74,8 @@ def encode(table: Table, features: Sequence[Feature]) -> np.ndarray:
     names = [table.require(feature.name) for feature in features]
     if len(set(names)) < len(names):
         raise ValueError(f"{table.source} has one column for two of similar names in the model")
-    x, start = np.empty((len(table), sum(feature.width for feature in features)), np.float32), 0
-    gaps = defaultdict(list)
+    x = np.empty((len(table), sum(feature.width for feature in features)), np.float32, order="F")
+    start, gaps = 0, defaultdict(list)
     for name, feature in zip(names, features, strict=True):
         x[:, start : start + feature.width], unused = feature.encode(table, name)
         start += feature.width
@@ -85,4 +85,4 @@ def encode(table: Table, features: Sequence[Feature]) -> np.ndarray:
             gaps[_UNKNOWN if feature.levels else _MISSING].append(where)
     for problem, found in gaps.items():
         note(f"{problem} in {'; '.join(found[:3])}{'; and other columns' * (len(found) > 3)}")
-    return x
+    return np.ascontiguousarray(x)

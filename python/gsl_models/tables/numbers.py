@@ -65,10 +65,11 @@ def holds_numbers(cells: list[str]) -> bool:
     units = Counter(_split(cell)[1] for cell in cells)
     usual = next((unit for unit, count in units.items() if count >= 0.9 * len(cells)), "")
     others = Counter(cell for cell in cells if not is_number(cell, usual))
-    whole = all(cell.isdecimal() or cell in others for cell in cells)
-    codes = sum(cell.isupper() and not cell.isalpha() for cell in others) > 2  # 17599, PC 17599
-    grades = len(set(cells)) <= 20 and min(others.values(), default=0) > 1 + len(cells) / 100  # 3+
-    return 2 * others.total() <= len(cells) and not (whole and (codes or grades))
+    codes = sum(bool(re.search(r"^[^a-z]*[A-Z][^a-z]*\d|^\d+[A-Za-z]$", cell)) for cell in others)
+    if codes > 2 and all(cell.isdecimal() or cell in others for cell in cells):  # 175, PC 175, 17b
+        return False
+    graded = len(set(cells)) <= 20 and others.total() > max(len(others), len(cells) / 20)  # 2, 3+
+    return 2 * others.total() <= len(cells) and not graded
 
 
 def sentinels(known: np.ndarray) -> list[float]:
@@ -79,9 +80,14 @@ def sentinels(known: np.ndarray) -> list[float]:
     return far if low < high else []
 
 
+def _has_marks(column: Any) -> bool:
+    text = b"" if isinstance(column, np.ndarray) else bytes(column.buffers()[2] or b"")
+    return b"." in text or b"," in text
+
+
 def _shown_mark(column: Any) -> str | None:
     """The decimal mark of the first cell that can be read under one mark only."""
-    for part in () if isinstance(column, np.ndarray) else (column[:20], column):
+    for part in (column[:20], column) if _has_marks(column) else ():
         for cell in part.filter(pc.match_substring_regex(part, "[.,]")).unique()[:1000].to_pylist():
             if len(marks := [mark for mark in _DIGITS if parse(cell, mark) is not None]) == 1:
                 return marks[0]
@@ -91,10 +97,9 @@ def _shown_mark(column: Any) -> str | None:
 def _mark(table: Table, name: str, trained: str | None) -> str | None:
     """A cell such as 1,234 follows its column, else the rest of the table, else the training."""
     column = table.columns[name]
-    if (mark := table.decimal or _shown_mark(column)) or isinstance(column, np.ndarray):
+    if (mark := table.decimal or _shown_mark(column)) or not _has_marks(column):
         return mark
-    unclear = pc.match_substring_regex(column, r"\d[.,]\d{3}").true_count
-    marks = set(map(_shown_mark, table.columns.values() if unclear else ())) - {None}
+    marks = set(map(_shown_mark, table.columns.values())) - {None}
     if not (mark := marks.pop() if len(marks) == 1 else trained):
         for sign, word in [(",", "comma"), (".", "point")][: 1 + (table.separator == ";")]:
             problem = f"the {word} in {{}} may mark decimals or thousands: pass --decimal , or ."
@@ -108,7 +113,10 @@ def read_numbers(table: Table, name: str, mark: Any = None, unit: Any = None) ->
     `mark` and `unit` are those of training. A bare number takes the column's unit, unless that is
     %: then 0.5 could be a half or a two-hundredth.
     """
+    if (name, mark, unit) in table.parsed:  # encoding asks for what choosing the feature has read
+        return table.parsed.pop((name, mark, unit)), mark, unit
     plain, mark, units = table.columns[name], _mark(table, name, mark), np.array([""])
+    hint = HINT if unit is None else ""
     try:
         if not isinstance(plain, np.ndarray):
             plain = pc.if_else(pc.is_in(plain, pa.array(NO_VALUE)), None, plain)
@@ -119,7 +127,7 @@ def read_numbers(table: Table, name: str, mark: Any = None, unit: Any = None) ->
     except pa.ArrowInvalid:  # not all are plain numbers, so each different cell is read alone
         cells, places = table.distinct(name)
         parsed = [parse(cell, mark or ".") for cell in cells]
-        problem = f"{{}} is not a number when the decimal mark is {mark or '.'!r}{HINT}"
+        problem = f"{{}} is not a number when the decimal mark is {mark or '.'!r}{hint}"
         table.refuse(name, np.array([value is None for value in parsed])[places], problem)
         values = np.array(parsed)[places]
         units = np.array([_split(cell)[1].lower() for cell in cells])[places]
@@ -129,5 +137,6 @@ def read_numbers(table: Table, name: str, mark: Any = None, unit: Any = None) ->
         unit = max(found, key=lambda u: (bool(re.match(_MONEY, u)), found[u]), default="")
     other = (units != unit) & ((units != "") | (unit == "%")) & (unit != ANY_UNIT)
     usual = f"are in {unit!r}" if unit else "have no unit"
-    table.refuse(name, other & (np.abs(values) > 0), f"{{}} mixes units: the others {usual}{HINT}")
+    table.refuse(name, other & (np.abs(values) > 0), f"{{}} mixes units: the numbers {usual}{hint}")
+    table.parsed[name, mark, unit] = values
     return values, mark, unit

@@ -43,6 +43,7 @@ class Table:
     dates: str | None = None
     encoding: str | None = None
     edges: dict[str, np.ndarray] = field(default_factory=dict)  # edge_index and edge_weight
+    parsed: dict[Any, np.ndarray] = field(default_factory=dict, init=False)  # by read_numbers
 
     def __len__(self) -> int:
         return len(self.rows)
