@@ -105,8 +105,7 @@ def sample_tables(rows: int) -> Iterator[tuple[str, pd.DataFrame]]:
 
 def reading(folder: Path, args: argparse.Namespace) -> None:
     """CPU seconds from the file to typed columns, and on to features: the least of three runs."""
-    from gsl_models.tables.columns import read_column
-    from gsl_models.tables.features import encode
+    from gsl_models.tables.columns import encode, read_column
     from gsl_models.tables.reading import read_table
 
     logging.getLogger("gsl_models.tables").setLevel(logging.ERROR)

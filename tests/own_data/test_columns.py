@@ -8,9 +8,8 @@ import pytest
 import torch
 
 import gsl_models as gm
-from gsl_models.tables.columns import read_column
+from gsl_models.tables.columns import encode, read_column
 from gsl_models.tables.dates import read_dates
-from gsl_models.tables.features import encode
 from gsl_models.tables.labels import read_labels
 from gsl_models.tables.numbers import read_numbers
 from gsl_models.tables.reading import read_table
@@ -55,6 +54,7 @@ def encoded(cells, new=None, name="a", **options):
         ("stay", ["1 day", "2 days", "5 Days"], "number in day"),
         ("power", ["90 bhp", "120bhp", "75 bhp"], "number in bhp"),
         ("level", [0.5, 1.2, -999, 0.8], "number, -999 means missing"),
+        ("half", np.arange(9, dtype=np.float16) / 4, "number"),
         ("price", [5, 250, 999, 700], "number"),
         ("day", DAYS, "date, weekday"),
         ("day", pd.date_range("2020", periods=40, freq="MS"), "date, season"),
@@ -178,6 +178,9 @@ def test_an_option_settles_the_order(order, date):
         ([10001, 60601, 94103] * 4, 3),
         (["a", "b", "NA", "#N/A"] * 2, 2),
         ([0, 1, -999] * 2, 2),
+        (["1", "2", "other"] * 2, 3),
+        (["none", "unknown"] * 2, 2),
+        ([f"{n} stars" for n in range(1, 6)] * 4, 5),
     ],
 )
 def test_regression_or_classification(cells, classes):
@@ -246,7 +249,7 @@ def frame():
     return pd.DataFrame(columns | {"kind": [("p", "q", None)[i % 3] for i in rows]})
 
 
-@pytest.mark.parametrize("suffix", ["csv.gz", "csv.xz", "csv.bz2", "XLSX", "parquet", "feather"])
+@pytest.mark.parametrize("suffix", ["csv.gz", "csv.xz", "csv.zip", "XLSX", "parquet", "feather"])
 def test_every_format_gives_the_predictions_of_the_csv(frame, tmp_path, suffix):
     frame.to_csv(tmp_path / "t.csv", index=False)
     path = tmp_path / f"t.{suffix}"
@@ -272,5 +275,5 @@ def test_the_sheet_with_the_columns_is_read_or_must_be_named(frame, tmp_path, mo
         read_table(path, ["kind"])
     assert len(read_table(path, ["kind"], sheet="Few")) == 5
     monkeypatch.setitem(sys.modules, "python_calamine", None)
-    with pytest.raises(OSError, match="pip install python-calamine"):
+    with pytest.raises(ValueError, match="pip install python-calamine"):
         read_table(path, ["kind"])

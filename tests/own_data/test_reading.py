@@ -8,9 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gsl_models.tables.columns import read_column
+from gsl_models.tables.columns import encode, read_column
 from gsl_models.tables.edges import both_ways, given_edges, read_edges
-from gsl_models.tables.features import encode
 from gsl_models.tables.labels import read_labels
 from gsl_models.tables.numbers import parse, read_numbers
 from gsl_models.tables.reading import read_table

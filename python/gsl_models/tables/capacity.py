@@ -16,8 +16,7 @@ def available_bytes() -> int:
             free.append(int(Path("/sys/fs/cgroup", name).read_text()) - held.rss)
     if sys.platform == "linux":
         limit = psutil.Process().rlimit(psutil.RLIMIT_AS)[0]
-        if limit != psutil.RLIM_INFINITY:
-            free.append(limit - held.vms)
+        free += [limit - held.vms] if limit != psutil.RLIM_INFINITY else []
     return max(min(free), 0)
 
 

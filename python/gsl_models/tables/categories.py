@@ -40,15 +40,12 @@ def merge_lookalikes(name: str, counts: Counter[str]) -> Counter[str]:
     groups: dict[str, list[str]] = {}
     for level, _ in counts.most_common():
         groups.setdefault(_loose(level) or level, []).append(level)
-    merged, examples = counts.copy(), {}
+    merged = counts.copy()
     for usual, *others in (group for group in groups.values() if len(group) > 1):
-        if _case_has_meaning([usual, *others]):
-            examples["count as different values"] = others[0], usual
-        else:
+        if not _case_has_meaning([usual, *others]):
             merged[usual] += sum(merged.pop(other) for other in others)
-            examples["count as one value; --categorical keeps them apart"] = others[0], usual
-    for verdict, (other, usual) in examples.items():
-        note(f"in column {quoted(name)}, {quoted(other)} and {quoted(usual)} {verdict}")
+    if lost := [level for level in counts if level not in merged]:
+        note(f"column {name!r}: {quoted(*lost)} joins a like spelling, unless it is --categorical")
     return merged
 
 

@@ -1,27 +1,100 @@
-"""Deciding what each column holds: numbers, dates, categories, codes, text or nothing useful."""
+"""What each column holds, and how it becomes features, in a form that a saved model keeps."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import ceil
+from typing import Any
 
 import numpy as np
 import torch
-from sklearn.feature_extraction.text import TfidfTransformer
+from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
+from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
 
-from .categories import as_codes, count_levels, merge_lookalikes
+from .categories import as_codes, count_levels, level_numbers, merge_lookalikes
 from .dates import COMPACT, DATE, SERIAL, read_dates
-from .features import Feature, word_finder
-from .numbers import MISSING, NO_VALUE, holds_numbers, read_numbers, sentinels
-from .table import Table
+from .numbers import ANY_UNIT, MISSING, NO_VALUE, holds_numbers, read_numbers, sentinels
+from .table import Table, note, quoted
 
 MOST_LEVELS, MOST_WORDS, MOST_TOPICS = 100, 10_000, 64
 CYCLES = {"time of day": 1.0, "weekday": 7.0, "season": 365.2425}
 CODE_NAME = r"(customer|user|record|order|row|product)?id|(?<!of )code|zip|(zip|post)code|key"
 _QUANTITY_NAME = r"year|month|week|day|hour|time|age|rank"
-Reading = tuple[Feature | None, str]  # a column's feature, and its words in the summary
+LIMIT = 3.0  # scaled values are squeezed smoothly into ±LIMIT, so no outlier decides a distance
+_MISSING = "the median stands in for a missing value"
+_UNKNOWN = "a rare or new category counts as blank"
+
+
+def _word_finder(**options: Any) -> CountVectorizer:
+    """A word is a run of letters, or one character of a script that has no spaces."""
+    pattern = r"[\u3040-\u9fff]|\b[^\W\d_]+\b"
+    return CountVectorizer(token_pattern=pattern, strip_accents="unicode", binary=True, **options)
+
+
+@dataclass
+class Feature:
+    """One column. Its fields are part of the saved format."""
+
+    name: str
+    shift: float = 0.0
+    scale: float = 1.0
+    fill: float = 0.0  # stands in for a missing number or date
+    levels: Any = None  # the categories, each of which becomes a feature, or the words of a text
+    # Format version 1 lacks the fields below, and their defaults read a column as it did.
+    kind: str = "plain"  # or date, text, or code: a category whose leading zeros may get lost
+    unit: str = ANY_UNIT
+    style: str | None = None  # the decimal mark or order of dates, for rows that show none
+    sentinels: Sequence[float] = ()
+    periods: Sequence[float] = ()  # of a date's cycles in days; each gives a sine and a cosine
+    topics: Any = None  # a [words, features] tensor that projects a text's words
+
+    @property
+    def width(self) -> int:
+        if self.levels is None:
+            return 1 + 2 * len(self.periods)
+        return len(self.levels) if self.topics is None else self.topics.shape[1]
+
+    def encode(self, table: Table, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """`[rows, width]` features, and which rows have a value that could not be used."""
+        if self.levels is not None:
+            cells, places = table.distinct(name)
+            if self.kind == "text":
+                found = _word_finder(vocabulary=self.levels).transform(cells)
+                return normalize(found @ self.topics.numpy())[places], places < 0
+            level = level_numbers(as_codes(cells) if self.kind == "code" else cells, self.levels)
+            unknown = (level < 0) & [cell not in NO_VALUE for cell in cells]
+            return level[places, None] == np.arange(self.width), unknown[places]
+        if self.kind == "date":
+            values = read_dates(table, name, self.style)[0]
+        else:
+            values = read_numbers(table, name, self.style, self.unit)[0]
+        missing = np.isnan(values) | np.isin(values, self.sentinels)
+        z = (np.where(missing, self.fill, values) - self.shift) / self.scale
+        angles = 2 * np.pi * values[:, None] / np.array(self.periods)
+        cycles = np.nan_to_num([np.sin(angles), np.cos(angles)])
+        return np.column_stack((z / np.hypot(1, z / LIMIT), *cycles)), missing
+
+
+def encode(table: Table, features: Sequence[Feature]) -> np.ndarray:
+    """`[rows, total width]` in float32. Columns are matched by name."""
+    names = [table.require(feature.name) for feature in features]
+    if len(set(names)) < len(names):
+        raise ValueError(f"{table.source} has one column for two of similar names in the model")
+    x = np.empty((len(table), sum(feature.width for feature in features)), np.float32, order="F")
+    start, gaps = 0, defaultdict(list)
+    for name, feature in zip(names, features, strict=True):
+        x[:, start : start + feature.width], unused = feature.encode(table, name)
+        start += feature.width
+        if unused.any():
+            more = f" (and {unused.sum() - 1:,} below)" * int(unused.sum() > 1)
+            where = f"row {table.rows[int(unused.argmax())]}, column {quoted(name)}{more}"
+            gaps[_UNKNOWN if feature.levels else _MISSING].append(where)
+    for problem, found in gaps.items():
+        note(f"{problem} in {'; '.join(found[:3])}{'; and other columns' * (len(found) > 3)}")
+    return np.ascontiguousarray(x)
 
 
 def is_called(name: str, pattern: str) -> bool:
@@ -38,7 +111,7 @@ def _scaled(name: str, known: np.ndarray) -> Feature:
     return Feature(name, float(calm.mean()), float(calm.std()) or 1.0, float(np.median(ordered)))
 
 
-def _date(table: Table, name: str) -> Reading:
+def _date(table: Table, name: str) -> tuple[Any, str]:
     days, order = read_dates(table, name)
     known = days[~np.isnan(days)]
     if not (span := np.ptp(known)):
@@ -50,7 +123,7 @@ def _date(table: Table, name: str) -> Reading:
     return feature, ", ".join([f"date ({order})" if order else "date", *cycles])
 
 
-def _number(table: Table, name: str) -> Reading:
+def _number(table: Table, name: str) -> tuple[Any, str]:
     values, mark, unit = read_numbers(table, name)
     known = values[~np.isnan(values)]
     if not len(known) or known.min() == known.max():
@@ -67,9 +140,9 @@ def _number(table: Table, name: str) -> Reading:
     return feature, ", ".join([f"number in {unit}" if unit else "number", *gaps])
 
 
-def _text(table: Table, name: str) -> Reading:
+def _text(table: Table, name: str) -> tuple[Any, str]:
     """Latent semantic analysis: the main directions of the words' TF-IDF weights."""
-    cells, finder = table.texts(name), word_finder(min_df=2, max_df=0.9, max_features=MOST_WORDS)
+    cells, finder = table.texts(name), _word_finder(min_df=2, max_df=0.9, max_features=MOST_WORDS)
     cells = [cell for cell in cells[:: len(cells) // 50_000 + 1] if cell not in NO_VALUE]
     with suppress(ValueError):  # no word is left
         found, tfidf = finder.fit_transform(cells), TfidfTransformer()
@@ -82,7 +155,7 @@ def _text(table: Table, name: str) -> Reading:
     return None, "not used, as its values seldom repeat"
 
 
-def _category(table: Table, name: str, kind: str = "category", forced: bool = False) -> Reading:
+def _category(table: Table, name: str, kind: str = "category", forced: bool = False) -> Any:
     cells, places = table.distinct(name)
     cells = as_codes(cells) if kind == "code" else cells
     counts = count_levels(cells, places, [""] if forced else NO_VALUE)
@@ -98,8 +171,8 @@ def _category(table: Table, name: str, kind: str = "category", forced: bool = Fa
     return Feature(name, kind=kind, levels=levels), kind + cut
 
 
-def read_column(table: Table, name: str, categorical: bool = False) -> Reading:
-    """Decides from a sample what the column holds, and fits its feature to the whole."""
+def read_column(table: Table, name: str, categorical: bool = False) -> tuple[Any, str]:
+    """The column's `Feature`, or None, and its words in the summary. A sample decides its kind."""
     if categorical:
         return _category(table, name, forced=True)
     spread = {name: table.columns[name][:: len(table) // 300 + 1]}

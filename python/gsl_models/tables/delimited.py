@@ -32,8 +32,7 @@ def split_rows(source: str, data: bytes, separator: str, strict_from: int = 1) -
                 if any(cells := list(map(str.strip, cells))):
                     yield number, cells
     except csv.Error as error:
-        problem = f"{error}. Is a quotation mark unpaired?"
-        raise ValueError(f"{source}, row {number + 1}: {problem}") from None
+        raise ValueError(f"{source}, row {number + 1}: {error}. A stray quotation mark?") from None
 
 
 def best_row(data: bytes, separators: str, merit: Callable[[list[str]], Any]) -> tuple[str, Row]:
@@ -68,10 +67,8 @@ def _columns(source: str, data: bytes, separator: str, top: int, names: list[str
     width = max(position for position, name in enumerate(names, 1) if name)
     for number, row in rows.items():
         if len(row) < width or any(row[width:]):
-            problem = (
-                f"{len(row)} cells, starting with {quoted(row[0])}, but the header has {width}"
-            )
-            raise ValueError(f"{source}, row {number}: {problem}")
+            found = f"{len(row)} cells, starting with {quoted(row[0])}"
+            raise ValueError(f"{source}, row {number}: {found}, but the header has {width}")
     columns = [pa.array([row[j] for row in rows.values()], pa.string()) for j in range(width)]
     return np.array(list(rows)), columns
 
@@ -88,13 +85,9 @@ def read_delimited(source: str, data: bytes, expected: Collection[str]) -> Table
     if not (kept := np.any([pc.not_equal(column, "") for column in cells], 0)).any():
         raise ValueError(f"{source} has no rows below its header")
     heads = {n: column[:HEAD_ROWS].to_pylist() for n, column in zip(names, cells, strict=False)}
-    like_data = sum(name in head or is_number(name) for name, head in heads.items())
-    if 2 * like_data > len(heads) and all(
-        n in heads[n] for n in heads if similar_text(n) in wanted
-    ):
-        raise ValueError(
-            f"{source}: the header seems to be missing, as {quoted(*names)} are values"
-        )
+    named = any(similar_text(name) in wanted and name not in heads[name] for name in names if name)
+    if not named and 2 * sum(n in head or is_number(n) for n, head in heads.items()) > len(heads):
+        raise ValueError(f"{source}: the header seems to be missing; {quoted(*names)} are values")
     columns = {}
     for number, (name, column) in enumerate(zip(names, cells, strict=False), 1):
         if name and name in columns:

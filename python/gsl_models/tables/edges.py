@@ -16,8 +16,8 @@ from .reading import from_arrays, read_file
 from .table import Table, as_literal, note, quoted, same_text, similar_text
 
 Edges = tuple[np.ndarray, np.ndarray]  # [2, edges] positions of rows, and [edges] weights
-_SPELLINGS = ("source src from", "target dst to", "weight weights edge_weight w")
-_ROLE = {name: names.split()[0] for names in _SPELLINGS for name in names.split()}
+_SPELLINGS = {"source": "src from", "target": "dst to", "weight": "weights edge_weight w"}
+_ROLE = {name: role for role, others in _SPELLINGS.items() for name in (role, *others.split())}
 
 
 def _from_text(source: str, data: bytes, ids: Mapping[str, int]) -> Table:
@@ -29,10 +29,7 @@ def _from_text(source: str, data: bytes, ids: Mapping[str, int]) -> Table:
     separator, _ = best_row(data, SEPARATORS + " ", lambda c: (min(len(c), 2), min(known(c), 2)))
     rows = list(split_rows(source, data, separator))
     rows = [row for row in rows if known(row[1][:1]) or not row[1][0].startswith(("#", "%"))]
-    above, names = (
-        list(takewhile(lambda row: not known(row[1]), rows)),
-        ["source", "target", "weight"],
-    )
+    above, names = list(takewhile(lambda row: not known(row[1]), rows)), list(_SPELLINGS)
     titled = [row for row in above if _ROLE.keys() & map(similar_text, row[1])]
     top = titled or [row for row in above if sum(map(bool, row[1])) > 1]
     rows = rows[rows.index(top[0]) if top else len(above) :]
@@ -68,14 +65,12 @@ def read_edges(source: Any, ids: Sequence[str], decimal: Any = None, encoding: A
     if unused := sorted(table.columns.keys() - {*ends, role.get("weight")}):
         note(f"{table.source}: not using {quoted(*unused)}; weights go in a column 'weight'")
     index = np.array([[position.get(same_text(c), -1) for c in table.texts(end)] for end in ends])
-    problem = f"unknown id {{}}; the table's ids look like {quoted(ids[-1])}"
     for end, found in zip(ends, index, strict=True):
-        table.refuse(end, found < 0, problem)
+        table.refuse(end, found < 0, f"unknown id {{}}; the table's look like {quoted(ids[-1])}")
     if "weight" not in role:
         return index, np.ones(len(table))
-    weights = read_numbers(table, role["weight"])[0]
-    usable = (weights >= 0) & (weights < 1e30)
-    table.refuse(role["weight"], ~usable, "a weight must be from 0 to 1e30, got {}")
+    weights = read_numbers(table, name := role["weight"])[0]
+    table.refuse(name, ~((weights >= 0) & (weights < 1e30)), "a weight must be from 0 to 1e30")
     return index, weights
 
 

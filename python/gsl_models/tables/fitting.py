@@ -20,9 +20,8 @@ from ..training import Callback, Checkpoint, Result, Trainer, fit
 from ..training.devices import find_device
 from ..training.tasks import task_loss
 from .capacity import require_memory, training_bytes
-from .columns import read_column
+from .columns import encode, read_column
 from .edges import both_ways, given_edges
-from .features import encode
 from .labels import read_labels
 from .reading import read_table
 from .result import TableResult
@@ -129,8 +128,7 @@ def fit_table(
         raise ValueError(f"column {quoted(label)} cannot be both the label and the id")
     target, labels = read_labels(table, label, task, unlabelled, label in categorical)
     task = "classification" if target.classes else "regression"
-    goal = f"the label, for {task}" + f" as {quoted(*target.classes or ())}" * bool(target.classes)
-    roles = dict.fromkeys(["", *ignore], "not used") | {id: "the rows' names", label: goal}
+    roles = dict.fromkeys(["", *ignore], "not used") | {id: "the rows' names", label: str(target)}
     read = {n: read_column(table, n, n in categorical) for n in table.columns if n not in roles}
     note(_summary(table, roles | {name: how for name, (_, how) in read.items()}))
     if not (features := [feature for feature, _ in read.values() if feature]):

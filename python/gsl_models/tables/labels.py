@@ -11,11 +11,10 @@ import pyarrow as pa
 
 from .categories import count_levels, level_numbers, merge_lookalikes
 from .columns import CODE_NAME, is_called
-from .numbers import MISSING, NO_VALUE, holds_numbers, read_numbers, sentinels
+from .numbers import MISSING, NO_VALUE, holds_numbers, is_number, read_numbers, sentinels
 from .table import Table, note, quoted
 
 FEW_VALUES = 20  # up to this many different whole numbers are classes, unless they look measured
-_EITHER = "--set task=regression or --set task=classification"
 
 
 @dataclass
@@ -26,10 +25,13 @@ class Target:
     classes: list[str] | None = None  # as they were typed; None under regression
     shift: float = 0.0
     scale: float = 1.0
-    temperature: float = (
-        1.0  # divides the logits, so that a confidence is as often right as it says
-    )
+    temperature: float = 1.0  # divides the logits, to calibrate the probabilities
     unlabelled: Sequence[str] = ()
+
+    def __str__(self) -> str:
+        task = f"classification as {quoted(*self.classes)}" if self.classes else "regression"
+        marks = [mark for mark in self.unlabelled if mark]
+        return f"the label, for {task}" + f"; {quoted(*marks)} means no label" * bool(marks)
 
     def given(self, cells: Sequence[str]) -> list[str]:
         return ["" if cell in self.unlabelled else cell for cell in cells]
@@ -46,40 +48,37 @@ class Target:
         return outputs.double() * self.scale + self.shift
 
 
-def _unlabelled(table: Table, name: str, cells: list[str]) -> set[str]:
+def _unlabelled(table: Table, name: str, cells: list[str], categorical: bool) -> set[str]:
     """The cells that plainly mean "no label". Among words, "None" may be a class."""
     others = [cell for cell in cells if cell.casefold() not in MISSING]
-    if not holds_numbers(others[:500]):
-        if "NA" in cells and all(re.fullmatch("[A-Z]{2}", cell) for cell in others):
+    if not others or not holds_numbers(others[:500]):
+        if not categorical and "NA" in cells and all(re.fullmatch("[A-Z]{2}", c) for c in others):
             problem = "{} may be a class or no label: pass --categorical COLUMN or --unlabelled NA"
             table.refuse(name, np.equal(table.texts(name), "NA"), problem)
-        return set(cells) & NO_VALUE
+        return set() if categorical else set(cells) & NO_VALUE
     plain = {cell: float(cell) for cell in others if re.fullmatch(r"-?\d+(\.\d*)?", cell)}
-    marks = sentinels(np.array(list(plain.values())))
-    if [cell for cell in others if not cell.isdecimal()] == ["-1"] and len(others) > 2:
-        if table.source.lower().endswith(".npz"):
-            marks.append(-1)
-        else:
-            note("'-1' is a label; if it means none, pass --unlabelled=-1")
+    marks = [] if categorical else sentinels(np.array(list(plain.values())))
+    if table.source.lower().endswith(".npz") and min(plain.values(), default=0) == -1:
+        marks += [-1] * (len(others) > 2 and sum(not cell.isdecimal() for cell in others) == 1)
     return set(cells).difference(others) | {cell for cell in plain if plain[cell] in marks}
 
 
 def _is_regression(table: Table, name: str, counts: Counter[str]) -> bool:
-    if len(counts) <= 2 or not holds_numbers(list(counts)[:500]):
-        return False
-    if is_called(name, f"{CODE_NAME}|class") or any(re.match(r"0\d", cell) for cell in counts):
+    few, scattered = len(counts) <= FEW_VALUES, len(counts) > counts.total() / 2
+    numeric = all(map(is_number, counts)) if few else holds_numbers(list(counts)[:500])
+    coded = is_called(name, f"{CODE_NAME}|class") or any(re.match(r"0\d", cell) for cell in counts)
+    if len(counts) <= 2 or coded or not numeric:
         return False
     values, _, unit = read_numbers(table, name)
-    values, scattered = np.unique(values[~np.isnan(values)]), len(counts) > counts.total() / 2
-    if unit or (values % 1).any():
+    values = np.unique(values[~np.isnan(values)])
+    if unit or (values % 1).any() or not (values % 50).any():  # measured, or rounded like prices
         return scattered or len(values) >= 5
-    numbered = values[0] in (0, 1) and np.ptp(values) < 1.1 * len(values)
-    if len(values) <= FEW_VALUES:
-        rounded = len(values) >= 5 and not (values % 50).any()
-        return rounded or (scattered and np.ptp(values) > 3 * len(values))
+    if few:
+        return scattered and np.ptp(values) > 3 * len(values)
+    numbered = values[0] in (-1, 0, 1) and np.ptp(values) < 1.1 * len(values)
     if numbered and (scattered or 10 * min(counts.values()) < max(counts.values())):
-        problem = f"its {len(values):,} whole numbers may be amounts or classes: pass {_EITHER}"
-        raise ValueError(f"{table.source}, column {quoted(name)}: {problem}")
+        problem = "may be amounts or classes: pass --set task=regression or task=classification"
+        raise ValueError(f"{table.source}: the whole numbers in column {quoted(name)} {problem}")
     return not numbered
 
 
@@ -89,8 +88,7 @@ def read_labels(
     """The target, and each row's class number (-1 if none) or scaled value (NaN if none)."""
     cells, places = table.distinct(name)
     marks = {"", unlabelled or ""}
-    if not categorical or holds_numbers(cells[:500]):
-        marks |= _unlabelled(table, name, [cell for cell in cells if cell not in marks])
+    marks |= _unlabelled(table, name, [cell for cell in cells if cell not in marks], categorical)
     cells = ["" if cell in marks else cell for cell in cells]
     table = replace(table, columns=table.columns | {name: pa.array(cells).take(places)})
     counts, task = count_levels(cells, places, [""]), "classification" if categorical else task
@@ -99,7 +97,7 @@ def read_labels(
         values = read_numbers(table, name)[0]
         shift, scale = float(np.nanmean(values)), float(np.nanstd(values)) or 1.0
         y = ((values - shift) / scale).astype(np.float32)
-        return Target(name, None, shift, scale, unlabelled=sorted(marks)), y
+        return Target(name, None, shift, scale, 1.0, sorted(marks)), y
     counts = counts if categorical else merge_lookalikes(name, counts)
     where, levels = f"{table.source}: column {quoted(name)}", sorted(counts)
     if len(levels) < 2:

@@ -21,9 +21,9 @@ HINT = ". Correct it, or name the column in --categorical or --ignore"
 
 _MONEY = r"(?i:[a-z]{0,2}[$€£¥₹₩₽₺]|usd|eur|gbp|chf|jpy|cny|inr|cad|aud)"
 _UNIT = r"(?i:[mk]g|lb|oz|[mck]m|in|ft|mi|m?l|sec|min|hr|hour|day|week|month|year|[kmgt]b|°[cf])"
-_FIGURES = r"[+-]?[\d.,](?:[\d.,'’ ]*[\d.,])?(?:[eE][+-]?\d+)?"
 _QUANTITY = re.compile(
-    rf"([+-]?) ?({_MONEY}|) ?({_FIGURES}) ?({_MONEY}|%|°?[^\W\d_]+[23]?(?:/\w+)?|)"
+    rf"([+-]?) ?({_MONEY}|) ?([+-]?[\d.,](?:[\d.,'’ ]*[\d.,])?(?:[eE][+-]?\d+)?)"
+    rf" ?({_MONEY}|%|°?[^\W\d_]+[23]?(?:/\w+)?|)"
 )
 _DIGITS = {
     mark: re.compile(
@@ -39,9 +39,8 @@ def _split(cell: str) -> tuple[str, str]:
     cell = unicodedata.normalize("NFKC", cell).replace("−", "-")
     if cell.endswith("-") or "(" in cell:
         cell = re.sub(r"^(\D*)\((.+)\)(\D*)$|^(.+)-$", r"-\1\2\3\4", cell)
-    sign, before, digits, after = (
-        found.groups() if (found := _QUANTITY.fullmatch(cell)) else [""] * 4
-    )
+    found = _QUANTITY.fullmatch(cell)
+    sign, before, digits, after = found.groups() if found else [""] * 4
     return sign + digits, before + (after.removesuffix("s") if len(after) > 2 else after)
 
 

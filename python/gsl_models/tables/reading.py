@@ -1,10 +1,6 @@
 """`read_table`: any source of rows as a `Table`."""
 
-import bz2
-import gzip
-import lzma
 import os
-import zipfile
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from pandas.io.common import get_handle
 
 from .capacity import require_memory
 from .dates import ORDERS
@@ -20,38 +17,35 @@ from .delimited import read_delimited
 from .numbers import parse
 from .table import Table, note, quoted, similar_text
 
-_COMPRESSED: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma}
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _FRAMES = {".parquet": pd.read_parquet, ".feather": pd.read_feather, ".arrow": pd.read_feather}
 
 
-def _load(file: Any, suffix: str) -> Any:
+def _load(path: Path, suffix: str) -> Any:
     if suffix in _WORKBOOKS:
-        return pd.read_excel(
-            file, None, header=None, dtype=object, na_filter=False, engine="calamine"
-        )
+        options = {"header": None, "dtype": object, "na_filter": False}
+        return pd.read_excel(path, None, engine="calamine", **options)
     if suffix in _FRAMES:
-        frame = _FRAMES[suffix](file)
+        frame = _FRAMES[suffix](path)
         return frame.reset_index() if any(frame.index.names) else frame
     if suffix == ".npz":
-        members = zipfile.ZipFile(file).infolist()
-        require_memory(2 * sum(member.file_size for member in members), f"reading {file.name}")
-        return dict(np.load(file.name, allow_pickle=False))
-    return (_COMPRESSED[suffix].open(file) if suffix in _COMPRESSED else file).read()
+        with np.lib.npyio.NpzFile(path, allow_pickle=False) as arrays:
+            require_memory(2 * sum(item.file_size for item in arrays.zip.infolist()), "it")
+            return dict(arrays)
+    with get_handle(path, "rb", compression="infer", is_text=False) as file:
+        return file.handle.read()
 
 
 def read_file(path: Any, expected: Collection[str], encoding: Any, sheet: Any = None) -> Any:
     """Text or a sheet as CSV in bytes of UTF-8; other formats as a DataFrame or dict of arrays."""
-    if (suffix := Path(path).suffix.lower()) in (".json", ".jsonl", ".npy", ".zip"):
+    if (suffix := Path(path).suffix.lower()) in (".json", ".jsonl", ".npy"):
         raise ValueError(f"{path}: {suffix} files are not read; save the table as CSV")
     require_memory(6 * os.path.getsize(path), f"reading {path}")
-    with open(path, "rb") as file:
-        try:
-            content = _load(file, suffix)
-        except ImportError as error:
-            raise OSError(f"to read {path}, run: pip install python-calamine") from error
-        except Exception as error:  # each library has its own kinds of error
-            raise ValueError(f"{path} cannot be read as a {suffix} file: {error}") from error
+    try:
+        content = _load(Path(path), suffix)
+    except Exception as error:  # each library has its own kinds of error
+        advice = ". Run: pip install python-calamine" * ("calamine" in str(error))
+        raise ValueError(f"{path} cannot be read as a {suffix} file: {error}{advice}") from error
     if suffix in _WORKBOOKS:  # the sheet that is named, or else the one with most expected names
         wanted = set(map(similar_text, expected))
         tops = {n: map(str, s.head(100).values.flat) for n, s in content.items() if s.size}
@@ -66,17 +60,15 @@ def read_file(path: Any, expected: Collection[str], encoding: Any, sheet: Any = 
         return content.decode(encoding or "utf-8").removeprefix("\ufeff").encode()
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        advice = "Save it as 'CSV UTF-8', or name its encoding, as in --encoding cp1252 or utf-16"
-        raise ValueError(
-            f"{path}, row {line}: this is not {encoding or 'UTF-8'}. {advice}"
-        ) from None
+        where = f"{path}, row {line}: this is not {encoding or 'UTF-8'} text"
+        raise ValueError(f"{where}. Name its encoding, as in --encoding cp1252") from None
     except LookupError as error:
         raise ValueError(str(error)) from None
 
 
 def _column(values: np.ndarray) -> Any:
     if values.dtype.kind in "iuf":
-        return values
+        return values.astype(np.float32) if values.dtype == np.float16 else values  # for Arrow
     texts = (value.decode() if isinstance(value, bytes) else str(value) for value in values)
     return pa.array(list(map(str.strip, texts)), mask=pd.isna(values)).fill_null("")
 

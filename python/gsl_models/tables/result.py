@@ -13,8 +13,8 @@ from torch_geometric.data import Data
 
 from ..training import Result
 from .capacity import require_memory, training_bytes
+from .columns import Feature, encode
 from .edges import both_ways, given_edges
-from .features import Feature, encode
 from .labels import Target
 from .reading import read_table
 from .table import as_literal, note, quoted, same_text
