@@ -32,10 +32,11 @@ __all__ = [
 if TYPE_CHECKING:
     from . import plots
     from .data.text import documents, vocabulary
+    from .loading import load
     from .models import DGSLN, GCN, IDGL
     from .models.settings import Settings
     from .nn import GraphLearner, GSLConv, GSLPool, Regularizer, WithLearnedGraph
-    from .tables import fit_table, load
+    from .tables import fit_table
     from .training import Checkpoint, Result, fit
     from .training.convergence import convergence
 
@@ -44,7 +45,8 @@ _NAMES = {
     ".models": ("DGSLN", "GCN", "IDGL"),
     ".nn": ("GraphLearner", "GSLConv", "GSLPool", "Regularizer", "WithLearnedGraph"),
     ".models.settings": ("Settings",),
-    ".tables": ("fit_table", "load"),
+    ".tables": ("fit_table",),
+    ".loading": ("load",),
     ".training": ("Checkpoint", "Result", "fit"),
     ".training.convergence": ("convergence",),
 }

@@ -193,6 +193,8 @@ def test_unclear_labels_name_the_option_that_settles_them():
     with pytest.raises(ValueError, match="amounts or classes: pass --set task=regression"):
         read_labels(counts, "a", "auto", None)
     assert read_labels(counts, "a", "regression", None)[0].classes is None
+    with pytest.raises(ValueError, match="'-1' may be a class or no label"):
+        read_labels(column([0, 1, -1, -1, -1]), "a", "auto", None)
     regions = column(["EU", "NA", "AS"])
     with pytest.raises(ValueError, match="'NA' may be a class or no label"):
         read_labels(regions, "a", "auto", None)

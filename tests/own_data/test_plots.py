@@ -16,10 +16,31 @@ def test_both_graphs_share_positions_and_are_coloured_by_class(fitted):
     figure = plots.graphs(fitted)
     before, after = (axes.collections[1] for axes in figure.axes)
     assert np.array_equal(before.get_offsets(), after.get_offsets())
-    colours = after.get_facecolors()
+    colours = after.get_edgecolors()
     assert np.array_equal(colours, np.tile(colours[:3], (samples.SIZE // 3, 1)))
     assert len(np.unique(colours, axis=0)) == 3
     assert [text.get_text().strip() for text in figure.legends[0].get_texts()] == fitted.classes
+
+
+def test_labelled_nodes_are_filled_and_predicted_ones_are_rings(fitted):
+    for dots in (
+        plots.graphs(fitted).axes[1].collections[1],
+        *plots.embedding(fitted).axes[0].collections,
+    ):
+        white = (dots.get_facecolors() == 1).all(1)
+        assert white.tolist() == [not row[-1] for row in samples.rows()]
+
+
+def test_the_graph_is_scored_on_given_labels_only():
+    """The labels are noise, which the predictions, being smooth over the graph, would hide."""
+    random = np.random.default_rng(0)
+    y = np.where(np.arange(120) < 40, random.choice(["p", "q"], 120), "")
+    result = gm.fit_table({"x": random.normal(size=(120, 2)), "y": y}, "y", epochs=5)
+    weights = plots.learned_matrix(result).toarray()[:40, :40]
+    share = weights[y[:40, None] == y[:40]].sum() / weights.sum()
+    assert (
+        f"\n{share:.0%} of the weight between labelled" in plots.graphs(result).axes[1].get_title()
+    )
 
 
 def test_neighbours_are_those_of_the_learned_graph(fitted):

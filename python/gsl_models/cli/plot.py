@@ -5,7 +5,7 @@ from pathlib import Path
 
 from .. import plots
 from ..data.files import check_outputs
-from ..tables import load
+from ..loading import load
 from ..training.result import MODEL_FILE
 
 

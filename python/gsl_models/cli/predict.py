@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 from ..data.files import atomic_write, check_outputs
-from ..tables import TableResult, load
+from ..loading import load
+from ..tables import TableResult
 from ..training.result import MODEL_FILE
 from .parser import READING_OPTIONS
 

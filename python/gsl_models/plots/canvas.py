@@ -9,7 +9,7 @@ from ..data.files import atomic_write
 
 
 class NoMatplotlibError(ImportError):
-    """matplotlib is optional."""
+    """Raised by every picture if matplotlib, which is optional, is not installed."""
 
 
 def panels(count: int, width: float, height: float) -> tuple[Any, Any]:
@@ -29,7 +29,20 @@ def literal(text: str, most: int = 24) -> str:
 
 
 def save(figure: Any, path: str | os.PathLike[str]) -> None:
-    """Writes `figure` in the format that the suffix names, replacing `path` once complete."""
+    """Writes `figure` in the format that the suffix names, replacing `path` once complete.
+
+    Args:
+        figure: A matplotlib `Figure`.
+        path: A name that ends in .png, .pdf or .svg.
+
+    Example:
+        >>> import os, tempfile, gsl_models as gm
+        >>> from matplotlib.figure import Figure
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     gm.plots.save(Figure(), f"{folder}/empty.svg")
+        ...     os.listdir(folder)
+        ['empty.svg']
+    """
     with warnings.catch_warnings(), atomic_write(path) as file:
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure.savefig(file, format=Path(path).suffix[1:].lower() or "png")

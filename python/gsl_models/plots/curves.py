@@ -27,7 +27,21 @@ def _finish_score(axes: Any, result: Result, xlabel: str) -> None:
 
 
 def training(result: Result) -> Any:
-    """The losses and the validation score of each epoch."""
+    """The losses and the validation score of each epoch.
+
+    Args:
+        result: Any model, from `fit`, `fit_table` or `load`.
+
+    Returns:
+        A matplotlib `Figure` of two panels.
+
+    Example:
+        >>> import gsl_models as gm
+        >>> table = {"size": [1, 2, 8, 9], "kind": ["a", "", "b", ""]}
+        >>> result = gm.fit_table(table, "kind", epochs=2)
+        >>> [axes.get_title() for axes in gm.plots.training(result).axes]
+        ['Loss', 'Accuracy']
+    """
     figure, (losses, scores) = panels(2, 11, 4.2)
     epochs, train, val, score = _columns(
         result.history, "epoch", "train_loss", "val_loss", "val_score"
@@ -46,7 +60,22 @@ def training(result: Result) -> Any:
 
 
 def convergence(result: Result, iterations: int = 10) -> Any:
-    """How much IDGL's graph changes in each of `iterations`, and the scores if any are held out."""
+    """How much IDGL's graph changes in each iteration, and the scores if any are held out.
+
+    Args:
+        result: An IDGL model.
+        iterations: How many to run, whatever its stopping rule says.
+
+    Returns:
+        A matplotlib `Figure` of one or two panels.
+
+    Example:
+        >>> import gsl_models as gm
+        >>> table = {"size": [1, 2, 8, 9], "kind": ["a", "", "b", ""]}
+        >>> result = gm.fit_table(table, "kind", epochs=2, model="idgl")
+        >>> gm.plots.convergence(result, 3).axes[0].get_title()
+        'Change of the learned graph'
+    """
     records = measure(result, iterations)
     parts = [part for part in ("val", "test") if isfinite(records[0][f"{part}_score"])]
     figure, axes = panels(1 + bool(parts), 11 if parts else 6.5, 4.2)

@@ -1,6 +1,7 @@
 """Pictures of nodes: the graph before and after training, one node's neighbours, the embeddings."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,13 @@ _NAMED_CLASSES = 20
 
 
 class _Colours:
-    """Colours by class, the commonest first, or by regressed value."""
+    """Colours by class, or by regressed value. A labelled node is filled, any other a ring."""
 
     def __init__(self, result: Result) -> None:
         from matplotlib import cm, colormaps, colors
 
-        self.values = values = views.node_values(result)
+        values, self.labelled = views.node_values(result)
+        self.values = values
         self.scale = None
         if result.model.shape.regression:
             self.scale = cm.ScalarMappable(colors.Normalize(values.min(), values.max()), "viridis")
@@ -37,25 +39,35 @@ class _Colours:
         self.palette[self.named] = paired[: len(self.named)]
         self.rgba = self.palette[values]
 
+    def draw(self, axes: Any, points: np.ndarray, nodes: Any, size: float, **style: Any) -> None:
+        faces = np.where(self.labelled[nodes, None], self.rgba[nodes], 1.0)
+        style |= {"edgecolors": self.rgba[nodes], "linewidths": size**0.5 / 6, "zorder": 2}
+        axes.scatter(*points.T, size, faces, **style)
+
     def explain(self, figure: Any, nodes: np.ndarray) -> None:
         from matplotlib.lines import Line2D
 
+        dot = partial(Line2D, [], [], marker="o", linestyle="")
         if self.scale is not None:
             figure.colorbar(self.scale, ax=figure.axes, label="prediction", shrink=0.7)
-            return
-        shown = np.intersect1d(self.named, self.values[nodes])
-        marks = [Line2D([], [], color=self.palette[c], marker="o", linestyle="") for c in shown]
-        names = [" " + literal(self.names[c]) for c in shown]  # a leading _ would hide the entry
-        title = "Label, or else\nprediction"
-        figure.legend(marks, names, loc="outside right center", title=title, frameon=False)
+        else:
+            shown = np.intersect1d(self.named, self.values[nodes])
+            names = [" " + literal(self.names[c]) for c in shown]  # a leading _ would hide it
+            marks = [dot(color=self.palette[c]) for c in shown]
+            figure.legend(marks, names, loc="outside right center", title="Class", frameon=False)
+        marks = [dot(color="0.3"), dot(color="0.3", markerfacecolor="white")]
+        figure.legend(marks, ["labelled", "predicted"], loc="outside right lower", frameon=False)
 
     def agreement(self, matrix: Any) -> str:
+        """Counts labelled nodes only: predictions follow the graph, and would flatter it."""
         edges = matrix.tocoo()
-        weights = edges.data * (edges.row != edges.col)
+        counted = (edges.row != edges.col) & self.labelled[edges.row] & self.labelled[edges.col]
+        weights = edges.data * counted
         if self.scale is not None or not weights.sum() > 0:
             return ""
         same = self.values[edges.row] == self.values[edges.col]
-        return f"\n{weights[same].sum() / weights.sum():.0%} of edge weight joins like colours"
+        share = weights[same].sum() / weights.sum()
+        return f"\n{share:.0%} of the weight between labelled nodes is within a class"
 
 
 def _sample(size: int, matrices: Sequence[Any] = ()) -> np.ndarray:
@@ -70,16 +82,33 @@ def _sample(size: int, matrices: Sequence[Any] = ()) -> np.ndarray:
     return np.array(sorted(nodes))
 
 
-def _scatter(figure: Any, axes: Any, points: np.ndarray, rgba: np.ndarray, total: int) -> None:
-    size = np.clip(12_000 / len(points), 7, 50)
-    axes.scatter(*points.T, size, rgba, edgecolors="white", linewidths=0.2, zorder=2)
+def _scatter(figure: Any, axes: Any, points: np.ndarray, colours: _Colours, nodes: Any) -> None:
+    total = len(colours.values)
+    colours.draw(axes, points, nodes, np.clip(12_000 / len(points), 9, 50))
     axes.set_axis_off()
     sampled = f"; {len(points):,} of {total:,} nodes" if len(points) < total else ""
     figure.supxlabel(f"Placed by t-SNE of the embeddings{sampled}", size="small", color="0.35")
 
 
 def graphs(result: Result) -> Any:
-    """The initial and the learned graph side by side, on the same positions."""
+    """The initial and the learned graph side by side, on the same positions.
+
+    Labelled nodes are filled, and predicted ones are rings. The share of edge weight within a
+    class, in each title, counts only edges between two labelled nodes.
+
+    Args:
+        result: A node model, from `fit`, `fit_table` or `load`.
+
+    Returns:
+        A matplotlib `Figure` of two panels.
+
+    Example:
+        >>> import gsl_models as gm
+        >>> table = {"size": [1, 2, 8, 9], "kind": ["a", "", "b", ""]}
+        >>> result = gm.fit_table(table, "kind", epochs=2)
+        >>> len(gm.plots.graphs(result).axes)
+        2
+    """
     figure, pair = panels(2, 13, 6.2)
     from matplotlib.collections import LineCollection
 
@@ -98,26 +127,56 @@ def graphs(result: Result) -> Any:
         rgba = np.where((first == second).all(1, keepdims=True), first, [0.2, 0.2, 0.2, 1])
         lines: Any = points[pairs]
         axes.add_collection(LineCollection(lines, colors=rgba, linewidths=0.5, alpha=alpha))
-        _scatter(figure, axes, points, colours.rgba[nodes], total)
+        _scatter(figure, axes, points, colours, nodes)
         axes.set_title(name + colours.agreement(matrix))
     colours.explain(figure, nodes)
     return figure
 
 
 def embedding(result: Result) -> Any:
-    """t-SNE of the inputs of the model's last layer."""
+    """t-SNE of the inputs of the model's last layer, with labelled nodes filled.
+
+    Args:
+        result: A node model, from `fit`, `fit_table` or `load`.
+
+    Returns:
+        A matplotlib `Figure` of one panel.
+
+    Example:
+        >>> import gsl_models as gm
+        >>> table = {"size": [1, 2, 8, 9], "kind": ["a", "", "b", ""]}
+        >>> result = gm.fit_table(table, "kind", epochs=2)
+        >>> gm.plots.embedding(result).axes[0].get_title()
+        'Embeddings of topk'
+    """
     figure, (axes,) = panels(1, 8, 6.2)
     colours = _Colours(result)
     nodes = _sample(len(colours.values))
     points = views.positions(result, nodes)
-    _scatter(figure, axes, points, colours.rgba[nodes], len(colours.values))
+    _scatter(figure, axes, points, colours, nodes)
     axes.set_title(f"Embeddings of {result.name}")
     colours.explain(figure, nodes)
     return figure
 
 
 def neighbours(result: Result, node: int | str, count: int = 12) -> Any:
-    """The heaviest neighbours of `node`, a position or a table's id, before and after training."""
+    """The heaviest neighbours of one node, before and after training.
+
+    Args:
+        result: A node model, from `fit`, `fit_table` or `load`.
+        node: Its position, or its id in the table.
+        count: The most neighbours to draw in each panel.
+
+    Returns:
+        A matplotlib `Figure` of two panels.
+
+    Example:
+        >>> import gsl_models as gm
+        >>> table = {"size": [1, 2, 8, 9], "kind": ["a", "", "b", ""]}
+        >>> result = gm.fit_table(table, "kind", epochs=2)
+        >>> gm.plots.neighbours(result, 0).axes[1].get_title()
+        'Learned graph'
+    """
     figure, pair = panels(2, 12, 5.6)
     colours, (initial, title) = _Colours(result), views.initial_matrix(result)
     ids = getattr(result, "ids", None) or [str(i) for i in range(len(colours.values))]
@@ -136,11 +195,11 @@ def neighbours(result: Result, node: int | str, count: int = 12) -> Any:
             alpha = 1.0 if other in weight else 0.2
             if other in weight:
                 axes.plot([0, x], [0, y], color="0.45", linewidth=0.4 + 4 * weight[other], zorder=1)
-            axes.scatter(x, y, 220, [colours.rgba[other]], alpha=alpha, zorder=2)
+            colours.draw(axes, np.array([[x, y]]), [other], 220, alpha=alpha)
             side = "left" if x > 0.1 else "right" if x < -0.1 else "center"
             text = literal(ids[other], 14)
             axes.text(1.13 * x, 1.15 * y, text, ha=side, va="center", alpha=max(alpha, 0.35))
-        axes.scatter(0, 0, 520, [colours.rgba[centre]], edgecolors="black", zorder=2)
+        colours.draw(axes, np.zeros((1, 2)), [centre], 520)
         axes.set(title=name, xlim=(-1.6, 1.6), ylim=(-1.3, 1.3), aspect="equal")
         axes.set_axis_off()
     figure.suptitle(f"Neighbours of {literal(ids[centre])}; a wider line is a heavier edge")

@@ -1,5 +1,6 @@
 """What pictures and exports show of a `Result`, as NumPy and SciPy arrays."""
 
+import logging
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch_geometric.data import Data
 import gsl_kernels as gk
 
 from ..data.features import to_dense
+from ..data.splits import is_labelled
 from ..training import Result
 
 STRONGEST = 20
@@ -23,7 +25,21 @@ def node_data(result: Result) -> Data:
 
 
 def learned_matrix(result: Result) -> Any:
-    """The model's last graph in CSR form: row i holds the weights of i's neighbours."""
+    """The model's last graph. One of over 64 edges a row is cut to each row's 20 heaviest.
+
+    Args:
+        result: A node model, from `fit`, `fit_table` or `load`.
+
+    Returns:
+        A `[nodes, nodes]` SciPy CSR matrix, in which row i holds the weights of i's neighbours.
+
+    Example:
+        >>> import gsl_models as gm
+        >>> table = {"size": [1, 2, 8, 9], "kind": ["a", "", "b", ""]}
+        >>> result = gm.fit_table(table, "kind", epochs=2)
+        >>> gm.plots.learned_matrix(result).shape
+        (4, 4)
+    """
     data, graph = node_data(result), result.graph
     if graph is None:
         raise ValueError(f"{result.name} has no graph")
@@ -31,6 +47,7 @@ def learned_matrix(result: Result) -> Any:
     try:
         matrix = graph.to_scipy(max_edges=budget)
     except ValueError:  # too many edges
+        logging.getLogger(__name__).warning("note: keeping %d edges of each node", STRONGEST)
         matrix = graph.topk(STRONGEST).to_scipy()
     matrix.eliminate_zeros()
     return matrix
@@ -61,13 +78,14 @@ def strongest(matrix: Any, node: int, count: int) -> tuple[np.ndarray, np.ndarra
     return nodes[order], weights[order]
 
 
-def node_values(result: Result) -> np.ndarray:
-    """Each node's class, as labelled or else as predicted; under regression its prediction."""
-    predicted = result.predict()
+def node_values(result: Result) -> tuple[np.ndarray, np.ndarray]:
+    """Each node's label or else its predicted class (under regression, always its prediction),
+    and whether it has a label."""
+    predicted, y = result.predict(), torch.as_tensor(node_data(result).y).cpu()
     if result.model.shape.regression:
-        return predicted[:, 0].numpy()
-    y = torch.as_tensor(node_data(result).y).cpu().flatten().nan_to_num(-1).long()
-    return y.where(y >= 0, predicted.argmax(1)).numpy()
+        return predicted[:, 0].numpy(), is_labelled(y.float()).numpy()
+    y = y.flatten().nan_to_num(-1).long()
+    return y.where(y >= 0, predicted.argmax(1)).numpy(), (y >= 0).numpy()
 
 
 def positions(result: Result, nodes: np.ndarray) -> np.ndarray:
@@ -82,10 +100,6 @@ def positions(result: Result, nodes: np.ndarray) -> np.ndarray:
     points += np.random.default_rng(0).normal(0, 1e-6 + 1e-4 * points.std(), points.shape)
     if len(nodes) < 5:
         return points[:, :2]
-    tsne = TSNE(perplexity=min(30, (len(nodes) - 1) / 3), angle=0.8, random_state=0)
-    return tsne.set_params(**_short_run(tsne)).fit_transform(points)
-
-
-def _short_run(tsne: Any) -> dict[str, int]:
-    """scikit-learn 1.5 renamed the limit on iterations."""
-    return {"max_iter" if "max_iter" in tsne.get_params() else "n_iter": 400}
+    perplexity = min(30, (len(nodes) - 1) / 3)
+    tsne = TSNE(perplexity=perplexity, angle=0.8, max_iter=400, random_state=0)
+    return tsne.fit_transform(points)

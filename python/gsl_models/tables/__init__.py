@@ -1,8 +1,7 @@
 """From a user's table to predictions, a graph and a saved model."""
 
 from .fitting import fit_table
-from .loading import load
 from .outputs import write_outputs
 from .result import Predictions, TableResult
 
-__all__ = ["Predictions", "TableResult", "fit_table", "load", "write_outputs"]
+__all__ = ["Predictions", "TableResult", "fit_table", "write_outputs"]

@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from math import ceil
 from typing import Any
 
 import numpy as np
@@ -105,7 +104,7 @@ def is_called(name: str, pattern: str) -> bool:
 
 def _scaled(name: str, known: np.ndarray) -> Feature:
     """One wild value must not flatten the others, so the extremes have no say in the scale."""
-    ordered, cut = np.sort(known), ceil((len(known) - 1) / 200)
+    ordered, cut = np.sort(known), (len(known) + 198) // 200  # 0.5%, rounded up
     low, high = ordered[cut], ordered[-1 - cut]
     calm = known.clip(low, high) if low < high else known
     return Feature(name, float(calm.mean()), float(calm.std()) or 1.0, float(np.median(ordered)))

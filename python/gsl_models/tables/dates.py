@@ -19,7 +19,6 @@ DATE = re.compile(
     rf"|([a-z]{{3,9}},? )?({_DAY}[-/. ]*{_MONTH}[-/, ]*(\d\d)?|{_MONTH}[- ]({_DAY},? )?\d\d)\d\d)"
     rf"([t, ]+{_TIME})?|{_TIME}"
 )
-_ONE_DAY = np.timedelta64(1, "D")
 COMPACT = re.compile(r"(19|20)\d\d(0[1-9]|1[012])(0[1-9]|[12]\d|3[01])")
 SERIAL = re.compile(r"[2-5]\d{4}(\.\d+)?")  # a spreadsheet's count of days, from 1954 to 2064
 
@@ -51,8 +50,8 @@ def read_dates(table: Table, name: str, trained: str | None = None) -> tuple[np.
         table.refuse(name, unclear & (places == cells.index(found[0].string)), problem)
     spelled, days = pd.Series([_year_first(c, order) for c in cells]), np.full(len(cells), np.nan)
     for form in ("ISO8601", "mixed"):  # the second is general, and much slower
-        moments = pd.to_datetime(spelled[np.isnan(days)], errors="coerce", utc=True, format=form)
-        days[np.isnan(days)] = (moments.to_numpy("M8[s]") - np.datetime64(0, "s")) / _ONE_DAY
+        times = pd.to_datetime(spelled[left := np.isnan(days)], "coerce", utc=True, format=form)
+        days[left] = (times.to_numpy("M8[s]") - np.datetime64(0, "s")) / np.timedelta64(1, "D")
     wrong = np.isnan(days) & [cell.casefold() not in MISSING for cell in cells]
     table.refuse(name, wrong[places], f"{{}} is not a {order or 'valid'} date")
     return days[places], order

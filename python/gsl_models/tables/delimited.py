@@ -49,8 +49,7 @@ def best_row(data: bytes, separators: str, merit: Callable[[list[str]], Any]) ->
 def _columns(source: str, data: bytes, separator: str, top: int, names: list[str]) -> Any:
     """The numbers of the rows below row `top`, and their cells by column."""
     types = {str(position): pa.string() for position in range(len(names))}
-    # Arrow is ten times faster, but only right if each line is one full row, and no space
-    # precedes a quotation mark.
+    # Arrow is much faster, but needs one full row on each line, and no space before a quote.
     with suppress(pa.ArrowInvalid):
         cells = read_csv(
             pa.BufferReader(data),

@@ -35,8 +35,7 @@ def _from_text(source: str, data: bytes, ids: Mapping[str, int]) -> Table:
     rows = rows[rows.index(top[0]) if top else len(above) :]
     if top and not any(map(is_number, top[0][1])):  # else unknown ids, to be refused as such
         number, names = rows.pop(0)
-        if not titled:
-            note(f"{source}: taking row {number} for the header, as it names no known id")
+        note(f"{source}: taking row {number}, {quoted(*names)}, for the header")
     if not rows:
         raise ValueError(f"{source} holds no edges")
     for number, cells in rows:

@@ -127,7 +127,6 @@ def fit_table(
     if id == label:
         raise ValueError(f"column {quoted(label)} cannot be both the label and the id")
     target, labels = read_labels(table, label, task, unlabelled, label in categorical)
-    task = "classification" if target.classes else "regression"
     roles = dict.fromkeys(["", *ignore], "not used") | {id: "the rows' names", label: str(target)}
     read = {n: read_column(table, n, n in categorical) for n in table.columns if n not in roles}
     note(_summary(table, roles | {name: how for name, (_, how) in read.items()}))
@@ -143,6 +142,7 @@ def fit_table(
     split = random_split(y, held if target.classes or held > 1 else 0, 0, seed)
     if not settings.get("preset"):
         settings = _suited_settings(spec.name, len(table), labelled, outputs) | settings
+    task = "classification" if target.classes else "regression"
     settings = {"scaling": "none"} | settings | {"task": task}
     sizes = len(table), width, outputs, 2 * len(links[1]) if links else 0
     require_memory(
@@ -170,8 +170,6 @@ def fit_table(
     about |= {"columns": [*read], "features": list(map(asdict, features)), "target": asdict(target)}
     about["validation_rows"] = len(split.val)
     about["baseline_score"] = _baseline(data, split) if len(split.val) else nan
-    result = TableResult(
-        spec.name, final.model, first.val_score, nan, first.history, final.split, final.data
-    )
+    result = TableResult(**vars(final) | {"val_score": first.val_score, "history": first.history})
     result.extras["table"], result.inputs = about, inputs
     return result

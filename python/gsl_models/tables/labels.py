@@ -15,6 +15,7 @@ from .numbers import MISSING, NO_VALUE, holds_numbers, is_number, read_numbers, 
 from .table import Table, note, quoted
 
 FEW_VALUES = 20  # up to this many different whole numbers are classes, unless they look measured
+_UNCLEAR = "{} may be a class or no label: pass --categorical COLUMN or --unlabelled"
 
 
 @dataclass
@@ -53,13 +54,15 @@ def _unlabelled(table: Table, name: str, cells: list[str], categorical: bool) ->
     others = [cell for cell in cells if cell.casefold() not in MISSING]
     if not others or not holds_numbers(others[:500]):
         if not categorical and "NA" in cells and all(re.fullmatch("[A-Z]{2}", c) for c in others):
-            problem = "{} may be a class or no label: pass --categorical COLUMN or --unlabelled NA"
-            table.refuse(name, np.equal(table.texts(name), "NA"), problem)
+            table.refuse(name, np.equal(table.texts(name), "NA"), _UNCLEAR + " NA")
         return set() if categorical else set(cells) & NO_VALUE
     plain = {cell: float(cell) for cell in others if re.fullmatch(r"-?\d+(\.\d*)?", cell)}
     marks = [] if categorical else sentinels(np.array(list(plain.values())))
-    if table.source.lower().endswith(".npz") and min(plain.values(), default=0) == -1:
-        marks += [-1] * (len(others) > 2 and sum(not cell.isdecimal() for cell in others) == 1)
+    if len(others) > 2 and [cell for cell in others if not cell.isdecimal()] == ["-1"]:
+        if table.source.lower().endswith(".npz"):
+            marks.append(-1)
+        elif not categorical and (negative := np.equal(table.texts(name), "-1")).mean() > 0.5:
+            table.refuse(name, negative, _UNCLEAR + "=-1")
     return set(cells).difference(others) | {cell for cell in plain if plain[cell] in marks}
 
 

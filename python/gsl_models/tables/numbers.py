@@ -17,7 +17,6 @@ NO_VALUE = {"", "?", "NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null", "
 MISSING = {cell.casefold() for cell in NO_VALUE} | {"none", "unknown", "missing", "--", *"-.–—"}
 SENTINELS = (-99, -999, -9999, -99999, -999.9, -9999.9, 999, 9999, 99999, 999999)
 ANY_UNIT = "*"
-HINT = ". Correct it, or name the column in --categorical or --ignore"
 
 _MONEY = r"(?i:[a-z]{0,2}[$€£¥₹₩₽₺]|usd|eur|gbp|chf|jpy|cny|inr|cad|aud)"
 _UNIT = r"(?i:[mk]g|lb|oz|[mck]m|in|ft|mi|m?l|sec|min|hr|hour|day|week|month|year|[kmgt]b|°[cf])"
@@ -115,7 +114,7 @@ def read_numbers(table: Table, name: str, mark: Any = None, unit: Any = None) ->
     if (name, mark, unit) in table.parsed:  # encoding asks for what choosing the feature has read
         return table.parsed.pop((name, mark, unit)), mark, unit
     plain, mark, units = table.columns[name], _mark(table, name, mark), np.array([""])
-    hint = HINT if unit is None else ""
+    hint = ". Correct it, or name the column in --categorical or --ignore" * (unit is None)
     try:
         if not isinstance(plain, np.ndarray):
             plain = pc.if_else(pc.is_in(plain, pa.array(NO_VALUE)), None, plain)

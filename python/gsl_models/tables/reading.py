@@ -23,8 +23,7 @@ _FRAMES = {".parquet": pd.read_parquet, ".feather": pd.read_feather, ".arrow": p
 
 def _load(path: Path, suffix: str) -> Any:
     if suffix in _WORKBOOKS:
-        options = {"header": None, "dtype": object, "na_filter": False}
-        return pd.read_excel(path, None, engine="calamine", **options)
+        return pd.read_excel(path, None, header=None, dtype=str, na_filter=False, engine="calamine")
     if suffix in _FRAMES:
         frame = _FRAMES[suffix](path)
         return frame.reset_index() if any(frame.index.names) else frame

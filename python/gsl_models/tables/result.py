@@ -108,8 +108,7 @@ class TableResult(Result):
         nodes = self._nodes(x, ids if named and about["id"] is not None else None)
         links = given_edges(table, edges, self.ids + ids if named else None, known)
         values = target.decode(self._score(x, nodes, links))
-        label = table.find(target.name)
-        cells = [""] * len(ids) if label is None else table.texts(label)
+        cells = table.texts(label) if (label := table.find(target.name)) else [""] * len(ids)
         return Predictions(ids, values, self.classes, target.given(cells))
 
     def _nodes(self, x: np.ndarray, ids: Sequence[str] | None) -> np.ndarray:

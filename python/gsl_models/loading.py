@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from ..training.result import MODEL_FILE, Result, read_result
-from .result import TableResult
+from .tables import TableResult
+from .training.result import MODEL_FILE, Result, read_result
 
 
 def load(path: str | os.PathLike[str], device: str | torch.device | None = "cpu") -> Result:
