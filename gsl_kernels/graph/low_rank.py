@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from operator import mul
 from typing import Any
 
 import torch
@@ -22,21 +23,20 @@ NODES_PER_FEATURE = 4
 
 
 def cuts_nothing(query: Tensor, key: Tensor, eps: float) -> bool:
-    """Whether the range of each feature proves that `query @ key.T` is the thresholded graph.
+    """Whether the features' signs prove that `query @ key.T` is the graph cut at `eps <= 0`.
 
     Scores of exactly 0 may be cut by `eps = 0`: that changes no weight, but it stops gradients.
     """
-    with torch.no_grad():
-        ends = torch.stack((query.amin(0), query.amax(0)))
-        corners = ends[:, None] * (
-            ends if key is query else torch.stack((key.amin(0), key.amax(0)))
-        )
-        if not corners.isfinite().all():
-            return False
-        least = float(corners.amin((0, 1)).sum())
-        same_signs = bool((corners >= 0).all())
-    learns = query.requires_grad or key.requires_grad
-    return eps == -torch.inf or (same_signs and (least > eps or (eps == 0 and not learns)))
+    learns, query, key = query.requires_grad or key.requires_grad, query.detach(), key.detach()
+    if eps == -torch.inf:
+        return _is_finite(query) and _is_finite(key)
+    if min(map(mul, query[0, :32].tolist(), key[-1, :32].tolist())) < 0:  # the usual, quick answer
+        return False
+    query_ends, key_ends = (torch.stack((x.amin(0), x.amax(0))) for x in (query, key))
+    corners = query_ends[:, None] * key_ends
+    if not (_is_finite(corners) and corners.min() >= 0):
+        return False
+    return eps < 0 or not learns or bool(corners.amin((0, 1)).any())
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

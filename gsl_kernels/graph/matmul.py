@@ -24,7 +24,9 @@ def _like_product(matrix: Tensor, x: Tensor, backend: str) -> Tensor:
 
 def _gradient(call: Any, grad: Tensor) -> Gradients:
     found = Gradients()
-    if "matrix" in call.needs:
+    if "matrix" in call.needs and call.matrix.stride(0) == 1:  # a transpose: keep to its layout
+        found["matrix"] = adjacency_matmul(call.x, grad.T, call.backend).T
+    elif "matrix" in call.needs:
         found["matrix"] = adjacency_matmul(grad, call.x.T, call.backend)
     if "x" in call.needs:
         found["x"] = adjacency_matmul(call.matrix.T, grad, call.backend)

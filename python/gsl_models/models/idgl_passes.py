@@ -82,7 +82,7 @@ def second_layer(
     graphs, degrees = [step.used for step in passes], [step.degree for step in passes]
     barrier_degrees: Any = [step.anchor_degree for step in passes] if anchored else degrees[:]
     if anchored:
-        sums = gk.evaluate(*(a.T.lazy @ v for a, v in zip(graphs, values, strict=True)))
+        sums = (a.T @ v for a, v in zip(graphs, values, strict=True))
         values = list(map(divide, sums, barrier_degrees))
     elif penalty.barrier and passes[0].seen is not passes[0].used:
         barrier_degrees[0] = passes[0].seen.degree()
