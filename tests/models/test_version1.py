@@ -36,3 +36,11 @@ def test_a_checkpoint_ends_where_its_run_would_have(run, options, finished, tmp_
     assert checkpoint.resumed_at == 3
     wanted = gm.load(FOLDER / f"{finished}.pt").predict()
     torch.testing.assert_close(result.predict().float(), wanted, atol=1e-3, rtol=1e-3)
+
+
+def test_a_checkpoint_resumes_with_a_setting_that_a_new_run_would_refuse(tmp_path):
+    checkpoint = gm.Checkpoint(shutil.copy(FOLDER / "ignored.checkpoint", tmp_path))
+    result = train("prices", callbacks=[checkpoint], batch_size=8)
+    assert checkpoint.resumed_at == 3
+    wanted = gm.load(FOLDER / "prices.pt").predict()
+    torch.testing.assert_close(result.predict().float(), wanted, atol=1e-3, rtol=1e-3)

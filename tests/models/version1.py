@@ -68,3 +68,6 @@ if __name__ == "__main__":
                 run, data, callbacks=[gm.Checkpoint(FOLDER / f"{run}.checkpoint", 0), Interrupt()]
             )
     train("prices", Data(**prices().to_dict(), name="Cora")).save(FOLDER / "prices-as-cora.pt")
+    with suppress(KeyboardInterrupt):  # a node task has no use for `batch_size`
+        checkpoint = gm.Checkpoint(FOLDER / "ignored.checkpoint", 0)
+        train("prices", callbacks=[checkpoint, Interrupt()], batch_size=8)

@@ -9,6 +9,7 @@ import torch
 from ..data import Split
 from ..models import find_model
 from ..presets import resolve
+from .checkpoint import Checkpoint
 from .devices import find_device, seeded
 from .inputs import checked_data, has_edges, level_of
 from .loop import Callback, Trainer
@@ -34,7 +35,9 @@ def make_trainer(
     task = Task(data, chosen, seed, split)
     # A value that the presets set anyway passes, so that a result's settings can be reused.
     usual = resolve(spec, level_of(data), has_edges(data), {"preset": chosen.preset})
-    for key, need in chosen.unused(task.shape).items():
+    # So does any value of a run that has begun, as its checkpoint accepts no others.
+    begun = any(isinstance(each, Checkpoint) and each.path.exists() for each in callbacks)
+    for key, need in () if begun else chosen.unused(task.shape).items():
         if need is not None and getattr(chosen, key) != getattr(usual, key):
             raise ValueError(f"{key} would have no effect here: it needs {need}")
     model = spec.build(task.shape, chosen)
