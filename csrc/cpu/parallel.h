@@ -117,4 +117,12 @@ void parallel_ranges(const Runtime& runtime, int64_t size, double cycles, const 
                [&](int64_t piece, int) { body(piece * step, std::min(size, (piece + 1) * step)); });
 }
 
+// The same, calling `body(item)` for each item.
+template <class Body>
+void parallel_each(const Runtime& runtime, int64_t size, double cycles, const Body& body) {
+  parallel_ranges(runtime, size, cycles, [&](int64_t begin, int64_t end) {
+    for (int64_t item = begin; item < end; ++item) body(item);
+  });
+}
+
 }  // namespace gsl::cpu::GSL_ISA

@@ -35,14 +35,11 @@ void sparse_products(const SparseProductsJob& job, const Runtime& runtime) {
   const double cycles =
       20 + 6.0 * (job.query.ptr[edges.rows] / edges.rows + job.key.ptr[edges.cols] / edges.cols);
   if (!weight) {
-    return parallel_ranges(runtime, edges.count, cycles, [&](int64_t begin, int64_t end) {
-      for (int64_t e = begin; e < end; ++e) {
-        T sum = 0;
-        merge_rows(job, e, [&](int64_t p, int64_t r, bool shared) {
-          sum += shared ? query[p] * key[r] : 0;
-        });
-        out[e] = sum;
-      }
+    return parallel_each(runtime, edges.count, cycles, [&](int64_t e) {
+      T sum = 0;
+      merge_rows(job, e,
+                 [&](int64_t p, int64_t r, bool shared) { sum += shared ? query[p] * key[r] : 0; });
+      out[e] = sum;
     });
   }
   // As in `edge_sum`, each thread owns a range of rows and picks out their edges.

@@ -265,25 +265,19 @@ constexpr bool kFastInt16 = true;
 constexpr bool kFastInt16 = false;
 #endif
 
-// Lane i of the result is lane `Pick::lane(i)` of a and b laid end to end.
-template <class Pick, class V, size_t... I>
-GSL_INLINE V shuffle(V a, V b, std::index_sequence<I...>) {
+// For each two lanes whose numbers differ only in `Bit`: a's lower one, then b's lower one; or with
+// `High`, their higher ones.
+template <int Bit, bool High, class V, size_t... I>
+GSL_INLINE V interleave(V a, V b, std::index_sequence<I...>) {
+  constexpr auto from = [](int i) {
+    return (i & Bit ? int(sizeof...(I)) + i - Bit : i) + High * Bit;
+  };
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, Pick::lane(I)...);
+  return __builtin_shufflevector(a, b, from(I)...);
 #else
-  return __builtin_shuffle(a, b, IntVec<Lane<V>>{Pick::lane(I)...});
+  return __builtin_shuffle(a, b, IntVec<Lane<V>>{from(I)...});
 #endif
 }
-
-template <class Pick, class V>
-GSL_INLINE V shuffle(V a, V b) {
-  return shuffle<Pick>(a, b, std::make_index_sequence<kLanes<Lane<V>>>());
-}
-
-template <int Width, int Bit, bool High>
-struct SwapBit {
-  static constexpr int lane(int i) { return (i & Bit ? Width + i - Bit : i) + (High ? Bit : 0); }
-};
 
 // Transposes as many vectors as there are lanes, in place.
 template <class V, int Bit = kLanes<Lane<V>> / 2>
@@ -293,8 +287,8 @@ GSL_INLINE void transpose(V* square) {
   for (int i = 0; i < W; ++i) {
     if (i & Bit) continue;
     const V a = square[i], b = square[i | Bit];
-    square[i] = shuffle<SwapBit<W, Bit, false>>(a, b);
-    square[i | Bit] = shuffle<SwapBit<W, Bit, true>>(a, b);
+    square[i] = interleave<Bit, false>(a, b, std::make_index_sequence<W>());
+    square[i | Bit] = interleave<Bit, true>(a, b, std::make_index_sequence<W>());
   }
   if constexpr (Bit > 1) transpose<V, Bit / 2>(square);
 }
@@ -307,14 +301,9 @@ GSL_INLINE void load_transposed(V (&square)[W], Row row) {
   transpose(square);
 }
 
-template <int Bit>
-struct FlipBit {
-  static constexpr int lane(int i) { return i ^ Bit; }
-};
-
 template <class V, class Join, int Bit = kLanes<Lane<V>> / 2>
 GSL_INLINE Lane<V> fold_lanes(V v, Join join) {
-  v = join(v, shuffle<FlipBit<Bit>>(v, v));
+  v = join(v, interleave<Bit, true>(v, v, std::make_index_sequence<kLanes<Lane<V>>>()));
   if constexpr (Bit > 1) return fold_lanes<V, Join, Bit / 2>(v, join);
   return v[0];
 }

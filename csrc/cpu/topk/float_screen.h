@@ -68,16 +68,14 @@ class FloatScreen final : public ExactScorer<double> {
     const int64_t dim = job.dim;
     to.reserve(rows * dim);
     std::atomic<double> longest{0};
-    parallel_ranges(runtime, rows, 20.0 + dim, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) {
-        Vec<double> squares{};
-        along_row<double>(dim, [&](int64_t, auto get, auto) {
-          squares = Math::fma(get(x + i * dim), get(x + i * dim), squares);
-        });
-        const double length = std::sqrt(sum_lanes(squares));
-        raise_to(longest, length == length ? length : kInfinity<double>);
-        if (length <= kLongest) std::copy_n(x + i * dim, dim, &to[i * dim]);
-      }
+    parallel_each(runtime, rows, 20.0 + dim, [&](int64_t i) {
+      Vec<double> squares{};
+      along_row<double>(dim, [&](int64_t, auto get, auto) {
+        squares = Math::fma(get(x + i * dim), get(x + i * dim), squares);
+      });
+      const double length = std::sqrt(sum_lanes(squares));
+      raise_to(longest, length == length ? length : kInfinity<double>);
+      if (length <= kLongest) std::copy_n(x + i * dim, dim, &to[i * dim]);
     });
     return longest;
   }

@@ -4,65 +4,9 @@
 // Adding q·0 changes no sum while q is finite, so skipping the zeros keeps the exact scan's bits.
 #pragma once
 
-#include <optional>
-
 #include "cpu/topk/parts/scheduler.h"
 
 namespace gsl::cpu::GSL_ISA {
-
-// The non-zeros of a dense matrix, row by row, with ascending columns in each.
-template <class T>
-struct Nonzeros {
-  Nonzeros(const T* dense, int64_t rows, int64_t dim, const Runtime& runtime) : starts(rows + 1) {
-    const double cycles = 20 + dim / 4.0;
-    parallel_ranges(runtime, rows, cycles, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) {
-        int64_t count = 0;
-        along_row<T>(dim, [&](int64_t, auto get, auto) {
-          count += __builtin_popcount(lane_bits(get(dense + i * dim) != 0));
-        });
-        starts[i + 1] = count;
-      }
-    });
-    starts[0] = 0;
-    std::partial_sum(&starts[0], &starts[rows] + 1, &starts[0]);
-    // A sample can mislead, and the copy must not outgrow the matrix.
-    if (starts[rows] > rows * dim / 4) return;
-    columns.reserve(starts[rows]);
-    values.reserve(starts[rows]);
-    parallel_ranges(runtime, rows, cycles, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin, at = starts[begin]; i < end; ++i) {
-        along_row<T>(dim, [&](int64_t t, auto get, auto) {
-          for (uint32_t on = lane_bits(get(dense + i * dim) != 0); on; on &= on - 1, ++at) {
-            columns[at] = t + __builtin_ctz(on);
-            values[at] = dense[i * dim + columns[at]];
-          }
-        });
-      }
-    });
-  }
-
-  Buffer<int64_t> starts, columns;
-  Buffer<T> values;  // not allocated if there are too many
-};
-
-// Inner products of a block's queries with the keys from row `first`, in place of `block.key`.
-template <int Groups, class T>
-void score_nonzeros(const Block<T>& block, const Nonzeros<T>& keys, int64_t first) {
-  const int64_t *starts = &keys.starts[first], *columns = keys.columns.data();
-  const T* values = keys.values.data();
-  for (int j = 0; j < block.keys; ++j) {
-    Vec<T> sum[Groups] = {};
-    for (int64_t at = starts[j]; at < starts[j + 1]; ++at) {
-      const Vec<T>*query = block.panels + columns[at], value = splat(values[at]);
-      GSL_UNROLL
-      for (int g = 0; g < Groups; ++g)
-        sum[g] = Math::fma(query[g * block.panel_stride], value, sum[g]);
-    }
-    GSL_UNROLL
-    for (int g = 0; g < Groups; ++g) block.out[g * kBlock + j] = sum[g];
-  }
-}
 
 // It serves l2 only for small integers, such as counts: there 2q·k - ‖q‖² - ‖k‖² has no rounding,
 // and so has the bits of the direct differences.
@@ -74,9 +18,7 @@ class NonzerosScorer final : public Scorer<T> {
     measure(job.query, job.heads * job.queries, runtime, query_squares_);
     if (usable_ && job.pair == Pair::kL2)
       measure(job.key, job.key_heads * job.keys, runtime, key_squares_);
-    if (!usable_) return;
-    keys_.emplace(static_cast<const T*>(job.key), job.key_heads * job.keys, job.dim, runtime);
-    usable_ = keys_->values.data() != nullptr;
+    if (usable_) usable_ = list_nonzeros(job.key_heads * job.keys, job.dim, runtime);
   }
 
   bool usable() const { return usable_; }
@@ -90,7 +32,7 @@ class NonzerosScorer final : public Scorer<T> {
   void score(const Vec<T>* panels, int groups, int64_t key, int keys, Vec<T>* out) const override {
     const int64_t dim = this->job.dim;
     for_tile_shapes(Block<T>{panels, dim + 1, groups, nullptr, keys, dim, out},
-                    [&](auto count, auto part) { score_nonzeros<count()>(part, *keys_, key); });
+                    [&](auto count, auto part) { multiply<count()>(part, key); });
     for (int g = 0; g < groups && this->job.pair == Pair::kL2; ++g) {
       const Vec<T> query_squares = panels[g * (dim + 1) + dim];
       for (int j = 0; j < keys; ++j) {
@@ -101,6 +43,53 @@ class NonzerosScorer final : public Scorer<T> {
   }
 
  private:
+  // Inner products of a block's queries with the keys from row `first`, in place of `block.key`.
+  template <int Groups>
+  void multiply(const Block<T>& block, int64_t first) const {
+    const int64_t *starts = &starts_[first], *columns = columns_.data();
+    const T* values = values_.data();
+    for (int j = 0; j < block.keys; ++j) {
+      Vec<T> sum[Groups] = {};
+      for (int64_t at = starts[j]; at < starts[j + 1]; ++at) {
+        const Vec<T>*query = block.panels + columns[at], value = splat(values[at]);
+        GSL_UNROLL
+        for (int g = 0; g < Groups; ++g)
+          sum[g] = Math::fma(query[g * block.panel_stride], value, sum[g]);
+      }
+      GSL_UNROLL
+      for (int g = 0; g < Groups; ++g) block.out[g * kBlock + j] = sum[g];
+    }
+  }
+
+  // Copies the keys' non-zeros, row by row with ascending columns. False if there are too many.
+  bool list_nonzeros(int64_t rows, int64_t dim, const Runtime& runtime) {
+    const T* dense = static_cast<const T*>(this->job.key);
+    const double cycles = 20 + dim / 4.0;
+    starts_.resize(rows + 1);
+    parallel_each(runtime, rows, cycles, [&](int64_t i) {
+      int64_t count = 0;
+      along_row<T>(dim, [&](int64_t, auto get, auto) {
+        count += __builtin_popcount(lane_bits(get(dense + i * dim) != 0));
+      });
+      starts_[i + 1] = count;
+    });
+    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+    // A sample can mislead, and the copy must not outgrow the matrix.
+    if (starts_[rows] > rows * dim / 4) return false;
+    columns_.reserve(starts_[rows]);
+    values_.reserve(starts_[rows]);
+    parallel_each(runtime, rows, cycles, [&](int64_t i) {
+      int64_t at = starts_[i];
+      along_row<T>(dim, [&](int64_t t, auto get, auto) {
+        for (uint32_t on = lane_bits(get(dense + i * dim) != 0); on; on &= on - 1, ++at) {
+          columns_[at] = t + __builtin_ctz(on);
+          values_[at] = dense[i * dim + columns_[at]];
+        }
+      });
+    });
+    return true;
+  }
+
   // Each row's squared length. Rows must be finite and, for l2, small integers.
   void measure(const void* matrix, int64_t rows, const Runtime& runtime, Buffer<T>& squares) {
     const int64_t dim = this->job.dim;
@@ -122,8 +111,9 @@ class NonzerosScorer final : public Scorer<T> {
     });
   }
 
-  Buffer<T> query_squares_, key_squares_;
-  std::optional<Nonzeros<T>> keys_;
+  Buffer<T> query_squares_, key_squares_, values_;
+  Buffer<int64_t> columns_;
+  std::vector<int64_t> starts_;
   std::atomic<bool> usable_{true};
 };
 

@@ -248,8 +248,8 @@ class Forest {
       Vec<T> scores[kLeaf];
       const KeyIds ids{lowest, &ids_[flat(range, range.begin)]};
       scorer_.score(panel, 1, flat(range, range.begin), range.size(), scores);
-      if (!job_.exclude_self) return best.offer(Stored<T>{scores}, range.size(), ids, live);
-      return best.offer(Stored<T>{scores}, range.size(), ids, live,
+      const auto ranks = [&scores](int j) -> const Vec<T>& { return scores[j]; };
+      return best.offer(ranks, range.size(), ids, live,
                         [&](int j) { return lane_bits(group.self != ids.ids[j]); });
     }
     const Box* half = boxes_of(range);

@@ -19,13 +19,6 @@ struct KeyIds {
   int32_t operator[](int j) const { return ids ? ids[j] : lowest + j; }
 };
 
-// Scores that are in memory, as `Best::offer` takes them.
-template <class T>
-struct Stored {
-  const Vec<T>* scores;
-  const Vec<T>& operator()(int j) const { return scores[j]; }
-};
-
 struct AnyLane {
   uint32_t operator()(int) const { return ~0u; }
 };

@@ -116,7 +116,7 @@ class Scan {
     const SelectJob& job = scorer_->job;
     const Group<T>& group = groups_[g];
     const uint32_t live = group.live();
-    const Stored<T> ranks{scores};
+    const auto ranks = [scores](int j) -> const Vec<T>& { return scores[j]; };
     if (job.key_bias) {
       const T* bias = static_cast<const T*>(job.key_bias) + head_start + first;
       for (int j = 0; j < keys; ++j) scores[j] += bias[j];

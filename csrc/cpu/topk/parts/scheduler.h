@@ -15,8 +15,7 @@ class Scheduler {
   void scan_all(const Scorer<T>& scorer, bool symmetric = true) {
     if (symmetric && tuning.triangle_pays()) {
       job.record(Route::kTriangle);
-      Triangle<T> triangle(scorer, runtime);
-      for (int64_t head = 0; head < job.heads; ++head) triangle.run(head, unsettled_);
+      scan_triangle(scorer, runtime, unsettled_);
     } else {
       std::vector<Queries> all;
       for (int64_t head = 0; head < job.heads; ++head) all.push_back({head, 0, job.queries});

@@ -12,72 +12,64 @@
 
 namespace gsl::cpu::GSL_ISA {
 
+// Scores band `a` against a later band `b`. Band `a` is in the lanes, since it is always full.
 template <class T>
-class Triangle {
-  static constexpr int W = kLanes<T>;
+void meet(const Scorer<T>& scorer, int64_t head, Scan<T>* bands, int64_t a, int64_t b) {
+  constexpr int W = kLanes<T>;
+  Scan<T>&own = bands[a], &other = bands[b];
+  const int64_t start = head * scorer.job.keys, end = std::min(scorer.job.keys, (b + 1) * kBand);
+  Vec<T> products[kTileGroups * kBlock];
+  for (int64_t first = b * kBand; first < end; first += kBlock) {
+    const int keys = std::min<int64_t>(kBlock, end - first), base = (first - b * kBand) / W;
+    for (int g = 0; g < own.size(); ++g) {
+      if (g % kTileGroups == 0)
+        scorer.score_symmetric(own.panel(g), kTileGroups, start + first, keys, products);
+      const Vec<T>* product = products + g % kTileGroups * kBlock;
+      const int32_t row = a * kBand + g * W;
 
- public:
-  Triangle(const Scorer<T>& scorer, const Runtime& runtime)
-      : scorer_(scorer), job_(scorer.job), runtime_(runtime), bands_(ceil_div(job_.keys, kBand)) {}
+      T bars[kBlock];
+      for (int j = 0; j < keys; j += W) store(bars + j, other.best(base + j / W).bar(row));
+      const T* bias = scorer.key_bias(start + first);
+      const Vec<T> own_bias = load(scorer.key_bias(start + row));
+      Hits hits;
+      hits.find(
+          keys, own.group(g).live(), [&](int j) { return product[j] + own_bias; },
+          [&](int j) { return splat(bars[j]); }, AnyLane());
+      hits.drain([&](int j, int lane) {
+        other.best(base + j / W).push(j % W, product[j][lane] + own_bias[lane], row + lane);
+      });
+      own.best(g).offer([=](int j) { return product[j] + bias[j]; }, keys, {int32_t(first)},
+                        own.group(g).live());
+    }
+  }
+}
 
-  // Runs one head. `unsettled` has a list for each thread.
-  void run(int64_t head, std::vector<std::vector<int64_t>>& unsettled) {
-    const int64_t count = bands_.size();
-    const int threads = runtime_.threads;
-    parallel_for(runtime_, threads, count, [&](int64_t band, int) {
-      bands_[band].load(scorer_, Queries{head, 0, job_.queries}.part(band * kBand, kBand));
-      bands_[band].run_on(band * kBand, std::min(job_.keys, (band + 1) * kBand));
+// `unsettled` has a list for each thread.
+template <class T>
+void scan_triangle(const Scorer<T>& scorer, const Runtime& runtime,
+                   std::vector<std::vector<int64_t>>& unsettled) {
+  const SelectJob& job = scorer.job;
+  const int64_t count = ceil_div(job.keys, kBand), threads = runtime.threads;
+  const int64_t odd = count | 1, stride = scattering_stride(odd), matches = odd / 2;
+  std::vector<Scan<T>> bands(count);
+  std::vector<std::mutex> locks(count);
+  for (int64_t head = 0; head < job.heads; ++head) {
+    parallel_for(runtime, threads, count, [&](int64_t band, int) {
+      bands[band].load(scorer, Queries{head, 0, job.queries}.part(band * kBand, kBand));
+      bands[band].run_on(band * kBand, std::min(job.keys, (band + 1) * kBand));
     });
     // In a round, the bands at equal distances either side of one centre band meet.
-    const int64_t odd = count | 1, stride = scattering_stride(odd), matches = odd / 2;
-    std::vector<std::mutex> locks(count);
-    parallel_for(runtime_, threads, odd * matches, [&](int64_t task, int) {
+    parallel_for(runtime, threads, odd * matches, [&](int64_t task, int) {
       const int64_t centre = task / matches * stride % odd, gap = task % matches + 1;
       const int64_t x = (centre + gap) % odd, y = (centre + odd - gap) % odd;
       const int64_t a = std::min(x, y), b = std::max(x, y);
       if (b == count) return;
       const std::lock_guard first(locks[a]), second(locks[b]);
-      meet(head, a, b);
+      meet(scorer, head, bands.data(), a, b);
     });
-    const auto finish = [&](int64_t band, int thread) { bands_[band].finish(&unsettled[thread]); };
-    parallel_for(runtime_, threads, count, finish);
+    const auto finish = [&](int64_t band, int thread) { bands[band].finish(&unsettled[thread]); };
+    parallel_for(runtime, threads, count, finish);
   }
-
- private:
-  // Scores band `a` against a later band `b`. Band `a` is in the lanes, since it is always full.
-  void meet(int64_t head, int64_t a, int64_t b) {
-    Scan<T>&own = bands_[a], &other = bands_[b];
-    const int64_t start = head * job_.keys, end = std::min(job_.keys, (b + 1) * kBand);
-    Vec<T> products[kTileGroups * kBlock];
-    for (int64_t first = b * kBand; first < end; first += kBlock) {
-      const int keys = std::min<int64_t>(kBlock, end - first), base = (first - b * kBand) / W;
-      for (int g = 0; g < own.size(); ++g) {
-        if (g % kTileGroups == 0)
-          scorer_.score_symmetric(own.panel(g), kTileGroups, start + first, keys, products);
-        const Vec<T>* product = products + g % kTileGroups * kBlock;
-        const int32_t row = a * kBand + g * W;
-
-        T bars[kBlock];
-        for (int j = 0; j < keys; j += W) store(bars + j, other.best(base + j / W).bar(row));
-        const T* bias = scorer_.key_bias(start + first);
-        const Vec<T> own_bias = load(scorer_.key_bias(start + row));
-        Hits hits;
-        hits.find(
-            keys, own.group(g).live(), [&](int j) { return product[j] + own_bias; },
-            [&](int j) { return splat(bars[j]); }, AnyLane());
-        hits.drain([&](int j, int lane) {
-          other.best(base + j / W).push(j % W, product[j][lane] + own_bias[lane], row + lane);
-        });
-        own.best(g).offer([=](int j) { return product[j] + bias[j]; }, keys, {int32_t(first)},
-                          own.group(g).live());
-      }
-    }
-  }
-
-  const Scorer<T>& scorer_;
-  const SelectJob& job_;
-  const Runtime& runtime_;
-  std::vector<Scan<T>> bands_;
-};
+}
 
 }  // namespace gsl::cpu::GSL_ISA
