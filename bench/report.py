@@ -1,4 +1,4 @@
-"""Turns the results of `pytest bench/` into the tables of docs/performance.md and docs/graphs.md.
+"""Turns the results of `pytest bench/` into the tables in docs/benchmarks.
 
 python bench/report.py results.json
 """
@@ -130,7 +130,7 @@ def main(path: str) -> None:
     if "threshold" in tables:
         fill(DOCS / "graphs.md", parts.__getitem__)
     if "attention" in tables:
-        fill(DOCS / "performance.md", (parts | {"summary": summary(tables)}).__getitem__)
+        fill(DOCS / "ops.md", (parts | {"summary": summary(tables)}).__getitem__)
         plot(tables["attention"], DOCS / "attention.svg")
 
 

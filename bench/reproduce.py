@@ -1,4 +1,4 @@
-"""Runs the tables and figures of the DGSLN and IDGL papers: see docs/reproduction.md.
+"""Runs the tables and figures of the DGSLN and IDGL papers: see docs/benchmarks/reproduction.md.
 
 Finished runs are kept as data, and an interrupted one resumes. To use several cores, start the
 command several times with --threads 1: each process takes runs that no other has.

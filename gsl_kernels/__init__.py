@@ -9,7 +9,7 @@ from .integrations.multihead import TopKMultiheadAttention
 from .ops.attention import SparseTopKAttention, topk_attention
 from .ops.gram import gram_graph
 from .ops.knn import knn, knn_graph
-from .ops.sampling import lowest_degree_nodes
+from .ops.sampling import lowest_degree_nodes, sample_sizes
 from .ops.threshold import threshold_graph
 from .ops.topk import TopK, edge_scores, topk
 from .ops.topk_graph import topk_graph
@@ -32,6 +32,7 @@ __all__ = [
     "knn",
     "knn_graph",
     "lowest_degree_nodes",
+    "sample_sizes",
     "scores",
     "threshold_graph",
     "topk",

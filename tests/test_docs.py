@@ -14,9 +14,13 @@ from models.samples import stand_ins
 from own_data.samples import write
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 SHELL = re.compile(r"^```sh\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def name(page):
+    return str(page.relative_to(ROOT))
 
 
 def commands(page):
@@ -25,7 +29,7 @@ def commands(page):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if EXAMPLE.search(p.read_text("utf-8"))], ids=lambda p: p.name
+    "page", [p for p in PAGES if EXAMPLE.search(p.read_text("utf-8"))], ids=name
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -36,7 +40,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
         exec(compile(lines_above + example[1], page, "exec"), names)
 
 
-@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda p: p.name)
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=name)
 def test_commands_run(page, tmp_path, monkeypatch):
     """On made-up data, for two epochs. `.ci/run` covers pip, `tests/distributed` covers torchrun,
     and the timing scripts need only be there."""
@@ -44,8 +48,8 @@ def test_commands_run(page, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "bench")
     stand_ins(monkeypatch)
     rows = [[f"{i:04}", i % 3 + i / 100, i % 7, "abc"[i % 3] * (i < 30)] for i in range(90)]
-    for name in ("table.csv", "wines.csv", "new-wines.csv"):
-        write(tmp_path / name, [["sample", "acid", "sugar", "kind"], *rows])
+    for file in ("table.csv", "wines.csv", "new-wines.csv"):
+        write(tmp_path / file, [["sample", "acid", "sugar", "kind"], *rows])
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     for program, *words in commands(page):
         assert all((ROOT / word).exists() for word in words if word.endswith(".py"))
@@ -58,7 +62,7 @@ def test_commands_run(page, tmp_path, monkeypatch):
             reproduce.main([*words[1:], "--show", "--results", results])
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+@pytest.mark.parametrize("page", PAGES, ids=name)
 def test_links_lead_to_files(page):
     prose = re.sub(r"```.*?```|`.*?`", "", page.read_text("utf-8"), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)

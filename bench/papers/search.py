@@ -151,7 +151,7 @@ class Search:
         scores = f"{kept[0].val:.1f} → {kept[-1].val:.1f}" if kept else "not run"
         total = len(self.changes) + 1
         count = f"{total}" if len(trials) == total else f"{len(trials)} of {total}"
-        preset = f"[`{(self.preset or cell.dataset).lower()}`](models.md#presets)"
+        preset = f"[`{(self.preset or cell.dataset).lower()}`](../models.md#presets)"
         return [name, f"`{cell.model}`", f"{count} × {len(cell.runs)}", scores, preset]
 
 

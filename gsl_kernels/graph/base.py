@@ -98,7 +98,7 @@ class Graph(ABC):
         )
         row = checked_index(edge_index[1], "edge_index", 0, n, False)
         col = checked_index(edge_index[0], "edge_index", 0, m, False)
-        weight = edge_weight.to(accumulator(edge_weight.dtype), copy=True)
+        weight = cast(edge_weight, accumulator(edge_weight.dtype)).clone()
         return Graph._of_edges(row, col, weight, (n, m), 2, backend)
 
     @property

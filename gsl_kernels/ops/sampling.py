@@ -10,9 +10,25 @@ from ..primitives.indices import check_batch, checked_index
 
 
 def sample_sizes(sizes: Tensor, sample: int | float) -> Tensor:
-    """How many nodes to take from graphs of these `sizes`: a count, or a fraction rounded up."""
+    """How many nodes to take from graphs of these `sizes`: a count, or a fraction rounded up.
+
+    Args:
+        sizes: `[graphs]`, integers.
+        sample: An int is a count for each graph, and a float a fraction of each.
+
+    Returns:
+        `[graphs]`, each at most its graph's size.
+
+    Example:
+        >>> import torch, gsl_kernels as gk
+        >>> gk.sample_sizes(torch.tensor([3, 100]), 0.07)
+        tensor([1, 7])
+    """
+    checks.check_tensor("sizes", sizes, checks.INTEGERS)
     if isinstance(sample, Integral):
+        checks.check_count("sample", sample, 0)
         return sizes.clamp_max(min(int(sample), torch.iinfo(sizes.dtype).max))
+    checks.check_fraction("sample", sample)
     # 0.07 · 100 is just above 7 in floating point, and must not round up to 8.
     return (sizes.cpu().double() * (sample * (1 - 1e-12))).ceil().to(sizes)
 
@@ -39,10 +55,6 @@ def lowest_degree_nodes(
     """
     checks.check_edge_index(edge_index)
     num_nodes = checks.check_count("num_nodes", num_nodes, 0)
-    if isinstance(sample, Integral):
-        checks.check_count("sample", sample, 0)
-    else:
-        checks.check_fraction("sample", sample)
     target = checked_index(edge_index, "edge_index", 0, num_nodes, False)[1]
     degree = torch.bincount(target, minlength=num_nodes)
     if batch is None:

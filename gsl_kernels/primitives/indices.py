@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..backends.dtypes import cast
 from .registration import can_wait_for, operator, require
 
 
@@ -19,7 +20,7 @@ def _like_index(index: Tensor, *_: Any) -> Tensor:
 @operator(_like_index)
 def checked_index(index: Tensor, name: str, low: int, high: int, distinct: bool) -> Tensor:
     """A contiguous int64 copy of `index`, whose values all lie in `[low, high)`."""
-    index = index.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
+    index = cast(index, torch.int64).clone(memory_format=torch.contiguous_format)
     if not index.numel():
         return index
     if not can_wait_for(index) and low < high:
@@ -51,12 +52,10 @@ def _check_graphs(prefix: str, batch: Tensor | None, ptr: Tensor | None, rows: i
     if ptr is None:
         return
     message = f"{prefix}ptr must be sorted and run from 0 to the {rows} rows"
-    if ptr.is_cpu:  # Python's integers are quicker than three more small tensors
-        require(
-            int(ptr[0]) == 0 and int(ptr[-1]) == rows and not (ptr[1:] < ptr[:-1]).any(), message
-        )
-    else:
+    if not ptr.is_cpu:
         require((ptr[0] == 0) & (ptr[-1] == rows) & (ptr[1:] >= ptr[:-1]).all(), message)
+    elif int(ptr[0]) != 0 or int(ptr[-1]) != rows or bool((ptr[1:] < ptr[:-1]).any()):
+        raise ValueError(message)  # Python's integers are quicker than four more small tensors
 
 
 def _like_spans(like: Tensor, n: int, m: int, rows: Tensor | None, *_: Any) -> Tensor:

@@ -16,18 +16,9 @@ from torch import Tensor
 from torch.autograd import Function, forward_ad
 
 try:
-    from .torch_internals import apply_function, assert_on_device, is_plain_call, is_transformed
-except (ImportError, AttributeError):
-
-    def is_plain_call(args: Sequence[Any]) -> bool:
-        return False
-
-    def is_transformed() -> bool:
-        return True
-
-    def assert_on_device(condition: Tensor, message: str) -> None:  # type: ignore[no-redef]
-        require(not can_wait_for(condition) or bool(condition), message)
-
+    from . import torch_internals as internals
+except (ImportError, AttributeError):  # this release of torch lacks one of its names
+    internals = None  # type: ignore[assignment]
 
 _LIBRARY = torch.library.Library("gsl_kernels", "DEF")
 
@@ -56,11 +47,11 @@ def can_wait_for(x: Tensor) -> bool:
     return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def require(condition: Tensor | bool, message: str) -> None:
+def require(condition: Tensor, message: str) -> None:
     """Raises `ValueError`. On CUDA it is a device-side assertion, so that the host never waits."""
-    if isinstance(condition, Tensor) and condition.is_cuda:
-        assert_on_device(condition, message)
-    elif not condition:
+    if condition.is_cuda and internals:
+        internals.assert_on_device(condition, message)
+    elif can_wait_for(condition) and not condition:
         raise ValueError(message)
 
 
@@ -91,7 +82,7 @@ def operator(
         torch.library.register_vmap(op, partial(_vmap, op, names, per_head), lib=_LIBRARY)
 
         def forward(*args: Any) -> Any:
-            return kernel(*args) if is_plain_call(args) else op(*args)
+            return kernel(*args) if internals and internals.is_plain_call(args) else op(*args)
 
         function = None
         if gradient is not None:
@@ -131,12 +122,12 @@ def run(function: type[Function], args: Sequence[Any]) -> Any:
 
     Eager calls use a `Function`, as `torch.func` cannot differentiate an op's registered formula.
     """
-    if is_transformed():
+    if not internals or internals.is_transformed():
         return function.apply(*args)
     if torch.is_grad_enabled():
         for arg in args:
             if getattr(arg, "requires_grad", False):
-                return apply_function(function, args)
+                return internals.apply_function(function, args)
     return function.forward(*args)
 
 

@@ -118,14 +118,14 @@ class KNNGCN(Encoded):
         else:
             source, hidden = self.text(state.x, layout)
             x = source
-        key = ("initial", self.uses_edges, settings.k)
-        if layout.cache.get(key, (None,))[0] is not source:
+
+        def initial() -> gk.Graph:
             if self.uses_edges and (self.shape.has_edges or layout.edge_index.numel()):
-                initial = gcn_norm(state.graph.scale(self.first.new_ones(())), layout)
-            else:
-                initial = nearest_graph(source, settings.k, layout, self.head is not None)
-            layout.cache[key] = source, initial
-        return x, matmul(hidden, self.first), layout.cache[key][1]
+                return gcn_norm(state.graph.scale(self.first.new_ones(())), layout)
+            return nearest_graph(source, settings.k, layout, self.head is not None)
+
+        graph = layout.cached(("initial", self.uses_edges, settings.k), initial, source)
+        return x, matmul(hidden, self.first), graph
 
     def run(self, state: State) -> Output:
         _, mapped, graph = self.encode(state)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 import gsl_kernels as gk
-from gsl_kernels.ops.sampling import sample_sizes
 
 from ..data.features import to_dense
 from .learner import GraphLearner
@@ -28,7 +27,7 @@ def best_nodes(score: Tensor, ratio: int | float, layout: Layout) -> tuple[Tenso
     `ratio` is a count or a fraction of each graph. The best come first, and ties go to the lower
     index.
     """
-    counts, ids = sample_sizes(layout.sizes, ratio), layout.graph_ids
+    counts, ids = gk.sample_sizes(layout.sizes, ratio), layout.graph_ids
     # One sort of integers, by graph and then by score, is ten times faster than a sort by each.
     order = torch.sub(ids << 32, _sort_key(score.detach())).argsort(stable=True)
     batch, dropped = torch.repeat_interleave(counts), layout.sizes - counts
