@@ -56,11 +56,11 @@ def _columns(source: str, data: bytes, separator: str, top: int, names: list[str
             ReadOptions(column_names=list(types), skip_rows=top, use_threads=False),
             ParseOptions(delimiter=separator, ignore_empty_lines=False, newlines_in_values=True),
             ConvertOptions(column_types=types, check_utf8=False),
-        )
-        lines = data.count(b"\n") + (not data.endswith(b"\n"))
-        if top + len(cells) == lines and not (b'"' in data and f'{separator} "'.encode() in data):
-            columns = [pc.utf8_trim_whitespace(column.combine_chunks()) for column in cells.columns]
-            return top + 1 + np.arange(len(cells)), columns
+        ).columns
+        below = data.count(b"\n") + (not data.endswith(b"\n")) - top
+        if len(cells[0]) == below and not (b'"' in data and f'{separator} "'.encode() in data):
+            columns = [pc.utf8_trim_whitespace(cells.pop(0).combine_chunks()) for _ in names]
+            return top + 1 + np.arange(below), columns
     require_memory(14 * len(data), f"reading {source}")  # each cell becomes a Python string
     rows = {number: row for number, row in split_rows(source, data, separator, top) if number > top}
     width = max(position for position, name in enumerate(names, 1) if name)

@@ -84,9 +84,8 @@ def given_edges(table: Table, edges: Any, ids: list[str] | None, offset: int = 0
     index = table.edges.get("edge_index", np.empty((2, 0), int))
     if index.ndim != 2 or 2 not in index.shape or index.dtype.kind not in "iu":
         raise ValueError(f"{table.source}: edge_index must hold integers, in shape [2, edges]")
-    source, target = index if len(index) == 2 else index.T
-    weight = table.edges.get("edge_weight", np.ones(len(source)))
-    named = {"source": source, "target": target, "weight": weight}
+    named = dict(zip(("source", "target"), index if len(index) == 2 else index.T, strict=True))
+    named["weight"] = table.edges.get("edge_weight", np.ones(index.size // 2))
     return read_edges(named, [""] * offset + table.ids(None)) if index.size else None
 
 

@@ -4,7 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Collection
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from math import nan
 from pathlib import Path
 from typing import Any
@@ -170,6 +170,6 @@ def fit_table(
     about |= {"columns": [*read], "features": list(map(asdict, features)), "target": asdict(target)}
     about["validation_rows"] = len(split.val)
     about["baseline_score"] = _baseline(data, split) if len(split.val) else nan
-    result = TableResult(**vars(final) | {"val_score": first.val_score, "history": first.history})
+    result = replace(TableResult(**vars(final)), val_score=first.val_score, history=first.history)
     result.extras["table"], result.inputs = about, inputs
     return result

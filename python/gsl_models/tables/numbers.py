@@ -79,8 +79,8 @@ def sentinels(known: np.ndarray) -> list[float]:
 
 
 def _has_marks(column: Any) -> bool:
-    text = b"" if isinstance(column, np.ndarray) else bytes(column.buffers()[2] or b"")
-    return b"." in text or b"," in text
+    data = b"" if isinstance(column, np.ndarray) else column.buffers()[2] or b""
+    return any(b"." in part or b"," in part for part in map(bytes, (data[:1000], data)))
 
 
 def _shown_mark(column: Any) -> str | None:

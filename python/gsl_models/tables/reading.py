@@ -21,7 +21,7 @@ _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _FRAMES = {".parquet": pd.read_parquet, ".feather": pd.read_feather, ".arrow": pd.read_feather}
 
 
-def _load(path: Path, suffix: str) -> Any:
+def _load(path: Any, suffix: str) -> Any:
     if suffix in _WORKBOOKS:
         return pd.read_excel(path, None, header=None, dtype=str, na_filter=False, engine="calamine")
     if suffix in _FRAMES:
@@ -29,7 +29,7 @@ def _load(path: Path, suffix: str) -> Any:
         return frame.reset_index() if any(frame.index.names) else frame
     if suffix == ".npz":
         with np.lib.npyio.NpzFile(path, allow_pickle=False) as arrays:
-            require_memory(2 * sum(item.file_size for item in arrays.zip.infolist()), "it")
+            require_memory(2 * sum(item.file_size for item in arrays.zip.infolist()), "it")  # type: ignore
             return dict(arrays)
     with get_handle(path, "rb", compression="infer", is_text=False) as file:
         return file.handle.read()
@@ -56,11 +56,12 @@ def read_file(path: Any, expected: Collection[str], encoding: Any, sheet: Any = 
     if not isinstance(content, bytes):
         return content
     try:
-        return content.decode(encoding or "utf-8").removeprefix("\ufeff").encode()
+        text = content.decode(encoding or "utf-8")
+        return (text.encode() if encoding else content).removeprefix("\ufeff".encode())
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        where = f"{path}, row {line}: this is not {encoding or 'UTF-8'} text"
-        raise ValueError(f"{where}. Name its encoding, as in --encoding cp1252") from None
+        problem = f"this is not {encoding or 'UTF-8'}. Name the encoding, as in --encoding cp1252"
+        raise ValueError(f"{path}, row {line}: {problem}") from None
     except LookupError as error:
         raise ValueError(str(error)) from None
 
@@ -80,7 +81,7 @@ def from_arrays(source: str, named: Any, expected: Collection[str]) -> Table:
     arrays = {str(name).strip(): np.asarray(values) for name, values in named.items()}
     if len(arrays) != len(list(named.keys())):
         raise ValueError(f"{source}: two columns have the same name")
-    edges = {name: arrays.pop(name) for name in ("edge_index", "edge_weight") if name in arrays}
+    edges = {name: arrays.pop(name) for name in arrays.keys() & {"edge_index", "edge_weight"}}
     wanted = {"id", *map(similar_text, expected)}
     extra = [n for n, a in arrays.items() if a.ndim != 2 and similar_text(n) not in wanted]
     if extra and any(values.ndim == 2 for values in arrays.values()):
