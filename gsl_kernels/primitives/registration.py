@@ -42,6 +42,11 @@ def refuse_export(feature: str) -> None:
         )
 
 
+def is_transformed() -> bool:
+    """True if `torch.func` or forward mode may be at work."""
+    return internals is None or internals.is_transformed()
+
+
 def can_wait_for(x: Tensor) -> bool:
     """False while a CUDA graph is captured, when the host may not read `x`."""
     return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
@@ -49,7 +54,7 @@ def can_wait_for(x: Tensor) -> bool:
 
 def require(condition: Tensor, message: str) -> None:
     """Raises `ValueError`. On CUDA it is a device-side assertion, so that the host never waits."""
-    if condition.is_cuda and internals:
+    if condition.is_cuda and internals is not None:
         internals.assert_on_device(condition, message)
     elif can_wait_for(condition) and not condition:
         raise ValueError(message)
@@ -82,7 +87,8 @@ def operator(
         torch.library.register_vmap(op, partial(_vmap, op, names, per_head), lib=_LIBRARY)
 
         def forward(*args: Any) -> Any:
-            return kernel(*args) if internals and internals.is_plain_call(args) else op(*args)
+            plain = internals is not None and internals.is_plain_call(args)
+            return kernel(*args) if plain else op(*args)
 
         function = None
         if gradient is not None:
@@ -122,7 +128,7 @@ def run(function: type[Function], args: Sequence[Any]) -> Any:
 
     Eager calls use a `Function`, as `torch.func` cannot differentiate an op's registered formula.
     """
-    if not internals or internals.is_transformed():
+    if is_transformed():
         return function.apply(*args)
     if torch.is_grad_enabled():
         for arg in args:
