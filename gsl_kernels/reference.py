@@ -14,7 +14,7 @@ from .scores import Score
 def score_matrix(query: Tensor, key: Tensor, score: str | Score = "dot") -> Tensor:
     """`[..., n, m]`: the scores of `[..., n, d]` and `[..., m, d]`, before scale and activation.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gsl_kernels import reference
         >>> reference.score_matrix(torch.ones(1, 1), torch.tensor([[2.0], [4.0]]), "l2").tolist()
@@ -46,7 +46,7 @@ def logits(
 
     Each is `[..., n, m]`, or `[..., s, m]` with `rows`. The arguments are those of `gk.topk`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gsl_kernels import reference
         >>> reference.logits(torch.eye(2), torch.eye(2), is_causal=True)[1].tolist()
@@ -74,7 +74,7 @@ def topk(
 ) -> tuple[Tensor, Tensor]:
     """The values and indices of `gk.topk`, each `[..., n, k]`. `options` are those of `logits`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gsl_kernels import reference
         >>> reference.topk(torch.eye(3), torch.eye(3), 1)[1].tolist()
@@ -93,7 +93,7 @@ def threshold_graph(
 ) -> Tensor:
     """The `[n, m]` matrix of `gk.threshold_graph`. `options` are those of `logits`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gsl_kernels import reference
         >>> reference.threshold_graph(torch.eye(2), torch.eye(2), 0.5).tolist()
@@ -126,7 +126,7 @@ def topk_attention(
 ) -> Tensor:
     """The `[..., n, d_v]` output of `gk.topk_attention`. `options` are those of `logits`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gsl_kernels import reference
         >>> reference.topk_attention(torch.eye(2), torch.eye(2), torch.ones(2, 1), 1).tolist()

@@ -40,7 +40,7 @@ def row_dot(x: Tensor, vector: Tensor) -> Tensor:
     Returns:
         `[..., n]`, in at least float32.
 
-    Example:
+    Examples:
         >>> import torch, gsl_kernels as gk
         >>> gk.scores.row_dot(torch.ones(2, 3), torch.arange(3.0))
         tensor([3., 3.])
@@ -58,7 +58,7 @@ class Additive(Score):
         dim: The number of features of queries and keys.
         negative_slope: That of the LeakyReLU, from 0 to 1.
 
-    Example:
+    Examples:
         >>> import torch, gsl_kernels as gk
         >>> x = torch.randn(100, 8)
         >>> gk.topk(x, x, 5, gk.scores.Additive(8)).values.shape
@@ -92,7 +92,7 @@ class WeightedCosine(Score):
         dim: The number of features of queries and keys.
         heads: The number of learned vectors `w_h`.
 
-    Example:
+    Examples:
         >>> import torch, gsl_kernels as gk
         >>> x = torch.randn(100, 8)
         >>> gk.topk(x, x, 5, gk.scores.WeightedCosine(8, heads=4)).values.shape
@@ -138,7 +138,7 @@ class WeightedL1(Score):
     Args:
         dim: The number of features of queries and keys.
 
-    Example:
+    Examples:
         >>> import torch, gsl_kernels as gk
         >>> x = torch.randn(100, 8)
         >>> gk.topk(x, x, 5, gk.scores.WeightedL1(8)).values.shape
@@ -166,7 +166,7 @@ class GATv2(Score):
         dim: The number of features of queries and keys.
         negative_slope: That of the LeakyReLU, from 0 to 1.
 
-    Example:
+    Examples:
         >>> import torch, gsl_kernels as gk
         >>> x = torch.randn(100, 8)
         >>> gk.topk(x, x, 5, gk.scores.GATv2(8)).values.shape

@@ -58,7 +58,7 @@ def resolve(name: str, device: torch.device) -> Backend:
 def available_backends() -> dict[str, str]:
     """Each back end of this installation, with a line on what it runs on.
 
-    Example:
+    Examples:
         >>> import gsl_kernels as gk
         >>> gk.available_backends()["chunked"]
         'plain torch in chunks, on any device'

@@ -107,7 +107,7 @@ def topk(
     Returns:
         A `TopK` of `[..., n_r, min(k, m)]` scores and indices, where m counts all ranks' keys.
 
-    Example:
+    Examples:
         >>> import torch, torch.distributed as dist, gsl_kernels as gk
         >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         >>> x = torch.randn(100, 16)  # this rank's rows
@@ -155,7 +155,7 @@ def topk_attention(
     Returns:
         `[..., n_r, d_v]`.
 
-    Example:
+    Examples:
         >>> import torch, torch.distributed as dist, gsl_kernels as gk
         >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         >>> x = torch.randn(100, 16)  # this rank's rows
@@ -192,7 +192,7 @@ def aggregate(
     Returns:
         `[..., n_r, d]`.
 
-    Example:
+    Examples:
         >>> import torch, torch.distributed as dist, gsl_kernels as gk
         >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         >>> x = torch.randn(100, 16)  # this rank's rows

@@ -42,7 +42,7 @@ class Graph(ABC):
         shape: `(n, m)`.
         backend: The back end of its kernels.
 
-    Example:
+    Examples:
         >>> import torch, gsl_kernels as gk
         >>> z, x = torch.randn(100, 16), torch.randn(100, 8)
         >>> graph = gk.threshold_graph(z, z, 0.2)
@@ -75,7 +75,7 @@ class Graph(ABC):
         Returns:
             A stored n×m graph.
 
-        Example:
+        Examples:
             >>> import torch, gsl_kernels as gk
             >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
             >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
@@ -116,7 +116,7 @@ class Graph(ABC):
     def T(self) -> Graph:
         """The m×n transpose.
 
-        Example:
+        Examples:
             >>> import torch, gsl_kernels as gk
             >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
             >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
@@ -134,7 +134,7 @@ class Graph(ABC):
         Returns:
             The shape and dtype of `x`, with n in place of m.
 
-        Example:
+        Examples:
             >>> import torch, gsl_kernels as gk
             >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
             >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
@@ -146,7 +146,7 @@ class Graph(ABC):
     def __add__(self, other: Graph) -> Graph:
         """The sum of two n×m graphs of any kinds.
 
-        Example:
+        Examples:
             >>> import torch, gsl_kernels as gk
             >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
             >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
@@ -166,7 +166,7 @@ class Graph(ABC):
             rows: `[n]`, or one number for all rows.
             cols: `[m]`, or one number for all columns.
 
-        Example:
+        Examples:
             >>> import torch, gsl_kernels as gk
             >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
             >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
@@ -183,7 +183,7 @@ class Graph(ABC):
             p: From 0 to 1.
             seed: Equal seeds drop equal entries. By default torch's generator supplies it.
 
-        Example:
+        Examples:
             >>> import torch, gsl_kernels as gk
             >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
             >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
@@ -204,7 +204,7 @@ class Graph(ABC):
         Args:
             nodes: s distinct indices in any order, or a boolean mask `[n]`.
 
-        Example:
+        Examples:
             >>> import torch, gsl_kernels as gk
             >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
             >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
@@ -222,7 +222,7 @@ class Graph(ABC):
         Args:
             rows: s distinct indices in any order, or a boolean mask `[n]`.
 
-        Example:
+        Examples:
             >>> import torch, gsl_kernels as gk
             >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
             >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
@@ -234,7 +234,7 @@ class Graph(ABC):
     def degree(self) -> Tensor:
         """`[n]`: `Σ_j A_ij` for each row.
 
-        Example:
+        Examples:
             >>> import torch, gsl_kernels as gk
             >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
             >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
@@ -246,7 +246,7 @@ class Graph(ABC):
     def squared_norm(self) -> Tensor:
         """`[n]`: `Σ_j A_ij²` for each row.
 
-        Example:
+        Examples:
             >>> import torch, gsl_kernels as gk
             >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
             >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
@@ -261,7 +261,7 @@ class Graph(ABC):
         Args:
             x: `[n, d]`, dense or sparse.
 
-        Example:
+        Examples:
             >>> import torch, gsl_kernels as gk
             >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
             >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
@@ -273,7 +273,7 @@ class Graph(ABC):
     def squared_distance(self, other: Graph) -> Tensor:
         """`[n]`: `Σ_j (A_ij - B_ij)²` for each row, where B is the n×m graph `other`.
 
-        Example:
+        Examples:
             >>> import torch, gsl_kernels as gk
             >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
             >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
@@ -287,7 +287,7 @@ class Graph(ABC):
     def lazy(self) -> Lazy:
         """The product and the four sums as requests, which `evaluate` answers together.
 
-        Example:
+        Examples:
             >>> import torch, gsl_kernels as gk
             >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
             >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
@@ -299,7 +299,7 @@ class Graph(ABC):
     def topk(self, k: int) -> Graph:
         """The stored n×m graph of each row's `k` largest entries. Ties go to the lower column.
 
-        Example:
+        Examples:
             >>> import torch, gsl_kernels as gk
             >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
             >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
@@ -320,7 +320,7 @@ class Graph(ABC):
             `edge_index`, `[2, edges]`, whose row 0 is the neighbour and row 1 the query; and
             `edge_weight`, `[edges]`.
 
-        Example:
+        Examples:
             >>> import torch, gsl_kernels as gk
             >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
             >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
@@ -336,7 +336,7 @@ class Graph(ABC):
     def to_dense(self) -> Tensor:
         """The `[n, m]` matrix, for small graphs.
 
-        Example:
+        Examples:
             >>> import torch, gsl_kernels as gk
             >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
             >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
@@ -353,7 +353,7 @@ class Graph(ABC):
         Args:
             max_edges: As in `to_edge_index`.
 
-        Example:
+        Examples:
             >>> import torch, gsl_kernels as gk
             >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
             >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
@@ -516,7 +516,7 @@ def evaluate(*requests: Request) -> tuple[Tensor, ...]:
     Returns:
         For each request, what the graph's method of the same name returns.
 
-    Example:
+    Examples:
         >>> import torch, gsl_kernels as gk
         >>> z, x = torch.randn(100, 16), torch.randn(100, 8)
         >>> graph = gk.threshold_graph(z, z, 0.2)

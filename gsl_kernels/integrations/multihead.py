@@ -102,7 +102,7 @@ class TopKMultiheadAttention(nn.MultiheadAttention):
         k: Keys that each query of each head attends to.
         backend: "auto", or a name from `available_backends()`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import gsl_kernels as gk
         >>> attention = gk.TopKMultiheadAttention(16, 2, batch_first=True, k=4)
@@ -155,7 +155,7 @@ class TopKMultiheadAttention(nn.MultiheadAttention):
         Returns:
             The new module.
 
-        Example:
+        Examples:
             >>> import torch
             >>> import gsl_kernels as gk
             >>> dense = torch.nn.MultiheadAttention(16, 2)
@@ -186,7 +186,7 @@ class TopKMultiheadAttention(nn.MultiheadAttention):
         Returns:
             `model`.
 
-        Example:
+        Examples:
             >>> import torch
             >>> import gsl_kernels as gk
             >>> layer = torch.nn.TransformerEncoderLayer(16, 2, 32)

@@ -40,7 +40,7 @@ class DynamicEdgeConv(EdgeConv):
         backend: "auto", or a name from `available_backends()`.
         **kwargs: Passed to `MessagePassing`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gsl_kernels.integrations.pyg import DynamicEdgeConv
         >>> conv = DynamicEdgeConv(torch.nn.Linear(2 * 3, 32), k=6)
@@ -109,7 +109,7 @@ class KNNGraph(transforms.KNNGraph):
     It takes `knn_graph`'s arguments, and `force_undirected`, which adds each edge's reverse. It
     clears `edge_attr` and `edge_weight`, since both belong to the old edges.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from torch_geometric.data import Data
         >>> from gsl_kernels.integrations.pyg import KNNGraph

@@ -43,7 +43,7 @@ def register(k: int = 16, name: str | None = None, *, backend: str = "auto") -> 
     Returns:
         The name, to pass as `attn_implementation`.
 
-    Example:
+    Examples:
         >>> from transformers import AutoModel, GPT2Config
         >>> from gsl_kernels.integrations.transformers import register
         >>> config = GPT2Config(n_embd=16, n_layer=1, n_head=2)
@@ -76,7 +76,7 @@ def convert(model: Model, k: int = 16, *, backend: str = "auto") -> Model:
     Returns:
         `model`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from transformers import GPT2Config, GPT2Model
         >>> from gsl_kernels.integrations.transformers import convert

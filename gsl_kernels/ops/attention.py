@@ -79,7 +79,7 @@ def topk_attention(
     Returns:
         `[..., n, d_v]`. A query with no eligible key, or outside `rows`, gives zeros.
 
-    Example:
+    Examples:
         >>> import torch, gsl_kernels as gk
         >>> query, key, value = torch.randn(3, 2, 4, 100, 16)  # 2 sequences of 4 heads
         >>> gk.topk_attention(query, key, value, k=8, is_causal=True).shape
@@ -110,7 +110,7 @@ class SparseTopKAttention(nn.Module):
     Args:
         k: The keys that each query attends to. The other arguments are those of `topk_attention`.
 
-    Example:
+    Examples:
         >>> import torch, gsl_kernels as gk
         >>> attention = gk.SparseTopKAttention(k=8, score=gk.scores.GATv2(16))
         >>> x = torch.randn(100, 16)

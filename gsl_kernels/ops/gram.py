@@ -31,7 +31,7 @@ def gram_graph(graph: Graph, weight: Tensor) -> Graph:
     Returns:
         An m×m graph.
 
-    Example:
+    Examples:
         >>> import torch, gsl_kernels as gk
         >>> links = gk.Graph.from_edge_index(torch.tensor([[0, 1, 1], [0, 0, 2]]), None, (3, 2))
         >>> gk.gram_graph(links, torch.ones(3)).to_dense()

@@ -147,7 +147,7 @@ def knn(
         `[2, edges]`: row 0 indexes `y`, and row 1 `x`. Edges are sorted by `y`, then nearest first;
         ties go to the lower index.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import gsl_kernels as gk
         >>> x, y = torch.tensor([[0.0], [1.0], [3.0], [7.0]]), torch.tensor([[6.0], [0.0]])
@@ -192,7 +192,7 @@ def knn_graph(
         `[2, edges]`: row 0 is the neighbour, and row 1 the point. Edges are sorted by point, then
         nearest first; ties go to the lower index.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import gsl_kernels as gk
         >>> gk.knn_graph(torch.tensor([[0.0], [1.0], [3.0], [7.0]]), 1)

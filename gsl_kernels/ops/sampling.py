@@ -19,7 +19,7 @@ def sample_sizes(sizes: Tensor, sample: int | float) -> Tensor:
     Returns:
         `[graphs]`, each at most its graph's size.
 
-    Example:
+    Examples:
         >>> import torch, gsl_kernels as gk
         >>> gk.sample_sizes(torch.tensor([3, 100]), 0.07)
         tensor([1, 7])
@@ -47,7 +47,7 @@ def lowest_degree_nodes(
     Returns:
         `[s]`, for the `rows` argument of `topk`.
 
-    Example:
+    Examples:
         >>> import torch, gsl_kernels as gk
         >>> edge_index = torch.tensor([[1, 2, 0], [0, 0, 2]])
         >>> gk.lowest_degree_nodes(edge_index, 4, 0.5)

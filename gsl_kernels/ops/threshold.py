@@ -52,7 +52,7 @@ def threshold_graph(
     Returns:
         An n×m graph.
 
-    Example:
+    Examples:
         >>> import torch, gsl_kernels as gk
         >>> x = torch.tensor([[1.0, 0.0], [3.0, 4.0], [0.0, 1.0]])
         >>> gk.threshold_graph(x, x, 0.7, exclude_self=True).to_dense()

@@ -29,7 +29,7 @@ class TopK:
         size: The numbers of queries and keys, n and m.
         backend: The back end of the graphs that it makes.
 
-    Example:
+    Examples:
         >>> import torch, gsl_kernels as gk
         >>> x = torch.tensor([[0.0], [1.0], [3.0]])
         >>> top = gk.topk(x, x, 1, "l2", exclude_self=True)
@@ -139,7 +139,7 @@ def topk(
     Returns:
         The values and indices, each `[..., n, min(k, m)]`; s rows in place of n with `rows`.
 
-    Example:
+    Examples:
         >>> import torch, gsl_kernels as gk
         >>> x = torch.tensor([[0.0], [1.0], [3.0], [7.0]])
         >>> values, indices = gk.topk(x, x, 2, score="l2", exclude_self=True)
@@ -178,7 +178,7 @@ def edge_scores(
     Returns:
         Scores in the shape of `indices`, and -inf where that is -1.
 
-    Example:
+    Examples:
         >>> import torch, gsl_kernels as gk
         >>> x = torch.tensor([[1.0], [2.0]])
         >>> gk.edge_scores(x, x, torch.tensor([[1, -1], [0, 1]]))

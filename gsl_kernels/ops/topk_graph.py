@@ -44,7 +44,7 @@ def topk_graph(
     Returns:
         An n×m graph whose rows sum to 1, or are empty. Leading dimensions become diagonal blocks.
 
-    Example:
+    Examples:
         >>> import torch, gsl_kernels as gk
         >>> x = torch.tensor([[1.0], [1.0], [-1.0]])
         >>> gk.topk_graph(x, x, 1, ties="all").to_dense()

@@ -147,7 +147,8 @@ def _autograd_function(
     is_constant = [name not in tensors for name in names]
     is_saved = [name in tensors and name not in saves for name in names]
     fields = [*compress(names, is_constant), *compress(names, is_saved), *saves, "needs"]
-    Arguments, Call = namedtuple("Arguments", names), namedtuple("Call", fields)  # type: ignore[misc]
+    record: Any = namedtuple  # the fields are not known to type checkers
+    Arguments, Call = record("Arguments", names), record("Call", fields)
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         arguments = Arguments._make(inputs) if saves else None

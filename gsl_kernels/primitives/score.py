@@ -26,7 +26,7 @@ class Lowered(NamedTuple):
         query_bias: `[..., n]`.
         key_bias: `[..., m]`.
 
-    Example:
+    Examples:
         >>> import torch, gsl_kernels as gk
         >>> x = torch.randn(5, 3)
         >>> gk.scores.Lowered("dot", x, x, key_bias=-0.5 * x.square().sum(1)).key_bias.shape
@@ -47,7 +47,7 @@ class Score(nn.Module):
     Args:
         dim: The number of features of queries and keys.
 
-    Example:
+    Examples:
         >>> import torch, gsl_kernels as gk
         >>> class Opposite(gk.scores.Score):
         ...     def lower(self, query, key):

@@ -20,7 +20,7 @@ def unit_rows(x: Tensor) -> Tensor:
     Returns:
         `[..., n, d]`, in at least float32.
 
-    Example:
+    Examples:
         >>> import torch, gsl_kernels as gk
         >>> gk.scores.unit_rows(torch.tensor([[3e30, 4e30], [0.0, 0.0]]))
         tensor([[0.6000, 0.8000],

@@ -19,7 +19,7 @@ def load(path: str | os.PathLike[str], device: str | torch.device | None = "cpu"
     Returns:
         The result that was saved: a `TableResult` if it came from `fit_table`.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> import torch, gsl_models as gm
         >>> from torch_geometric.data import Data

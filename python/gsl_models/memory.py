@@ -23,7 +23,7 @@ def keep_freed_memory() -> None:
     By default it hands a training step's buffers back to the system, and the next step pays a
     page fault for every 4 kB of them.
 
-    Example:
+    Examples:
         >>> from gsl_models.memory import keep_freed_memory
         >>> keep_freed_memory()  # doctest: +SKIP
     """

@@ -69,7 +69,7 @@ def _ranges(ptr: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 class GraphSet:
     """A data set of graphs in a few flat tensors, so that making a batch is quick.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from torch_geometric.data import Data
         >>> from gsl_models.data import GraphSet

@@ -16,7 +16,7 @@ from .splits import Split
 class Benchmark:
     """A data set, and the way it is split for evaluation.
 
-    Example:
+    Examples:
         >>> from gsl_models.data import load_dataset
         >>> wine = load_dataset("Wine")
         >>> [len(part) for part in wine.split_of(seed=0)]
@@ -48,7 +48,7 @@ OTHERS = "*"
 def register_dataset(loader: Loader, *names: str) -> None:
     """Has `load_dataset` call `loader(name, root)` for each of `names`.
 
-    Example:
+    Examples:
         >>> from torch_geometric.datasets import KarateClub
         >>> from gsl_models.data import DATASETS, Benchmark, load_dataset, register_dataset
         >>> register_dataset(lambda name, root: Benchmark(name, KarateClub()[0]), "Karate")
@@ -70,7 +70,7 @@ def load_dataset(name: str, root: str | Path = "data", **options: Any) -> Benchm
     Returns:
         The data, with its usual splits.
 
-    Example:
+    Examples:
         >>> from gsl_models.data import load_dataset
         >>> wine = load_dataset("Wine")
         >>> wine.data.x.shape

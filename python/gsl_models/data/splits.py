@@ -12,7 +12,7 @@ from torch_geometric.data import Data
 class Split(NamedTuple):
     """The indices of the training, validation and test examples: nodes, or graphs.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gsl_models.data import Split
         >>> Split(*torch.arange(10).split([6, 2, 2])).val

@@ -44,7 +44,7 @@ def vocabulary(
     Returns:
         A dict of the list `"words"`, and of `"vectors"`, `[words, width]`.
 
-    Example:
+    Examples:
         >>> import pathlib, tempfile, gsl_models as gm
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     glove = pathlib.Path(folder, "glove.txt")
@@ -73,7 +73,7 @@ def documents(
     Returns:
         Graphs with no edges, whose `x` holds token ids.
 
-    Example:
+    Examples:
         >>> import torch, gsl_models as gm
         >>> words = {"words": ["<unk>", "cat", "dog"], "vectors": torch.randn(3, 4)}
         >>> gm.documents(["The cat", "dog"], words, y=[0, 1]).x

@@ -18,7 +18,7 @@ from .settings import Settings, Shape
 class Output:
     """The result of a forward pass. A model may subclass it to carry more to its `loss`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gsl_models.models import Output
         >>> Output(torch.zeros(5, 3)).regularizer
@@ -46,7 +46,7 @@ class Model(nn.Module):
         shape: The sizes of the data.
         settings: An instance of the model's own subclass of `Settings`.
 
-    Example:
+    Examples:
         >>> import torch, gsl_models as gm
         >>> from torch_geometric.data import Data
         >>> from gsl_models.models import Model, Output, Shape

@@ -25,7 +25,7 @@ ScoreName = Literal["additive", "gatv2", "mlp", "weighted-cosine", "cosine", "l2
 class DGSLNSettings(StackSettings, PoolSettings):
     """The settings of the `dgsln` models, beside those of `StackSettings` and `PoolSettings`.
 
-    Example:
+    Examples:
         >>> from gsl_models.models import DGSLNSettings
         >>> DGSLNSettings(k=8, score="cosine").fusion
         'scalar'
@@ -120,7 +120,7 @@ class DGSLN(Stack):
         shape: The sizes of the data.
         settings: The variant, and its hyperparameters.
 
-    Example:
+    Examples:
         >>> import torch, gsl_models as gm
         >>> from torch_geometric.data import Data
         >>> from gsl_models.models import DGSLNSettings, Shape

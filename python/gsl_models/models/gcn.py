@@ -15,7 +15,7 @@ class GCN(Stack):
         shape: The sizes of the data.
         settings: Its width, depth and so on.
 
-    Example:
+    Examples:
         >>> import torch, gsl_models as gm
         >>> from torch_geometric.data import Data
         >>> from gsl_models.models import Shape, StackSettings

@@ -25,7 +25,7 @@ class IDGL(KNNGCN):
 
     It maps a `Data` or a `Batch` to an `IDGLOutput`, whose logits are `[examples, outputs]`.
 
-    Example:
+    Examples:
         >>> import torch, gsl_models as gm
         >>> from torch_geometric.data import Data
         >>> model = gm.IDGL(gm.models.Shape(8, 3, has_edges=False), gm.models.IDGLSettings())

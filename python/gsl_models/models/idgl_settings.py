@@ -11,7 +11,7 @@ from .settings import Shape, Unused, bounded, needs
 class IDGLSettings(KNNSettings):
     """The settings of `idgl` and `idgl-anchor`. Greek letters are the paper's symbols.
 
-    Example:
+    Examples:
         >>> from gsl_models.models import IDGLSettings
         >>> IDGLSettings(epsilon=0.3, heads=1).iterations
         10

@@ -13,7 +13,7 @@ from .settings import Settings, Shape
 class ModelSpec:
     """What `fit` needs to build a model from its name.
 
-    Example:
+    Examples:
         >>> from gsl_models.models import find_model
         >>> find_model("dgsln-h").fixed["pooling"]
         'hierarchical'
@@ -38,7 +38,7 @@ MODELS: dict[str, ModelSpec] = {}
 def register(spec: ModelSpec) -> None:
     """Makes a model known to `fit` and `load` under `spec.name`.
 
-    Example:
+    Examples:
         >>> from gsl_models.models import GCN, MODELS, ModelSpec, StackSettings, register
         >>> register(ModelSpec("deep-gcn", StackSettings, GCN, fixed={"layers": 4}))
         >>> MODELS.pop("deep-gcn").fixed
@@ -50,7 +50,7 @@ def register(spec: ModelSpec) -> None:
 def find_model(name: str) -> ModelSpec:
     """The registered model of this name, in any letter case. An unknown name is a `ValueError`.
 
-    Example:
+    Examples:
         >>> from gsl_models.models import find_model
         >>> find_model("DGSLN_h").levels
         ('graph',)

@@ -39,7 +39,7 @@ def needs(met: object, what: str, *names: str) -> Unused:
 class Shape:
     """What a model must know of its data to be built. It is saved, so it holds plain values.
 
-    Example:
+    Examples:
         >>> from gsl_models.models import Shape
         >>> Shape(features=1433, outputs=7).level
         'node'
@@ -86,7 +86,7 @@ class Settings:
     A model subclasses it with fields of type int, float, bool, str, `Literal`, or a union of the
     plain ones with None. Values are checked when an instance is made.
 
-    Example:
+    Examples:
         >>> import gsl_models as gm
         >>> gm.Settings(dropout=2)
         Traceback (most recent call last):

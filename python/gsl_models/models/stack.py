@@ -38,7 +38,7 @@ class PoolSettings(LayerSettings):
 class StackSettings(LayerSettings):
     """The settings of `gcn`, which DGSLN shares.
 
-    Example:
+    Examples:
         >>> from gsl_models.models import StackSettings
         >>> StackSettings(layers=3, residual=True).norm
         'none'

@@ -19,7 +19,7 @@ class Context(nn.Module):
         width: The number of components.
         hops: How many times they are multiplied by the normalised given graph.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gsl_models.nn import Context, State
         >>> x, context = torch.randn(10, 8), Context(8, width=3, hops=2)

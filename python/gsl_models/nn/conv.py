@@ -31,7 +31,7 @@ def gcn_norm(graph: gk.Graph, layout: Layout) -> gk.Graph:
 class GCNLayer(nn.Module):
     """GCN's layer on a `State`: `D^-½ (A + I) D^-½ X W + b`, for dense or sparse features.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gsl_models.nn import GCNLayer, State
         >>> GCNLayer(8, 4)(State.of(torch.randn(5, 8))).shape
@@ -87,7 +87,7 @@ class GSLConv(nn.Module):
         share_weight: Score the GCN's own `x @ W`, which saves a second product.
         **options: The arguments of `GraphLearner`.
 
-    Example:
+    Examples:
         >>> import torch, gsl_models as gm
         >>> x, edge_index = torch.randn(10, 8), torch.randint(10, (2, 30))
         >>> conv = gm.GSLConv(8, 4, k=3, score="cosine")

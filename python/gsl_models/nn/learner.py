@@ -53,7 +53,7 @@ class GraphLearner(nn.Module):
         num_nodes: The size of the one graph that "node" gates fit.
         regularizer: The terms of the loss, or None.
 
-    Example:
+    Examples:
         >>> import torch, gsl_models as gm
         >>> learner = gm.GraphLearner(8, k=3, score="cosine", projection=4)
         >>> edge_index, edge_weight, loss = learner(torch.randn(10, 8))

@@ -89,7 +89,7 @@ def weighted_messages(
         edge_weight: `[edges]`.
         num_nodes: The number of nodes.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from torch_geometric.nn import SimpleConv
         >>> from gsl_models.nn import weighted_messages
@@ -126,7 +126,7 @@ class WithLearnedGraph(nn.Module):
         model: Called as `model(x, edge_index)`, with `batch` if it takes one. Its layers must keep
             the numbering of the nodes, and use neither `edge_attr` nor `cached=True`.
 
-    Example:
+    Examples:
         >>> import torch, gsl_models as gm
         >>> from torch_geometric.nn import GraphSAGE
         >>> learner = gm.GraphLearner(8, k=3, score="cosine", projection=4)

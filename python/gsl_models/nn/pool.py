@@ -48,7 +48,7 @@ class GSLPool(nn.Module):
         learn: False keeps only the edges among the kept nodes.
         **options: The arguments of `GraphLearner`.
 
-    Example:
+    Examples:
         >>> import torch, gsl_models as gm
         >>> x, edge_index = torch.randn(10, 8), torch.randint(10, (2, 30))
         >>> x, edge_index, edge_weight, batch, perm, score = gm.GSLPool(8, 0.5, k=2)(x, edge_index)

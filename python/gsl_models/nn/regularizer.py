@@ -36,7 +36,7 @@ class Regularizer:
         divergence: φ: "squared" distance, or "kl" between the softmaxes of the features.
         reduction: The "mean" or "sum" over a graph's scored nodes. Graphs are averaged either way.
 
-    Example:
+    Examples:
         >>> import torch, gsl_kernels as gk
         >>> from gsl_models.nn import Regularizer, State
         >>> x = torch.randn(20, 4)

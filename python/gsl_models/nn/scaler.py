@@ -58,7 +58,7 @@ class Scaler(nn.Module):
     Its statistics are saved with a model. They stay in float64 on the CPU whatever the model's
     type and device, so that a large offset is removed before any rounding to float32.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gsl_models.nn import Scaler
         >>> x, scaler = torch.tensor([[10.0], [30.0]]), Scaler()

@@ -24,7 +24,7 @@ def identity_graph(size: int, device: torch.device) -> gk.Graph:
 class Layout:
     """Which nodes make up which graph of a batch, and the data's own edges.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gsl_models.nn import State
         >>> layout = State.of(torch.ones(3, 2), batch=torch.tensor([0, 0, 1])).layout
@@ -104,7 +104,7 @@ class Layout:
 class State(NamedTuple):
     """The input and the output of a layer's `step`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gsl_models.nn import GSLConv, State
         >>> state = State.of(torch.randn(5, 8), edge_index=torch.tensor([[0, 1], [1, 0]]))

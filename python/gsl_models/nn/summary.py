@@ -11,7 +11,7 @@ _MAX = 2  # a mode of `torch.embedding_bag`, which is several times faster than 
 def max_pool(x: Tensor, layout: Layout) -> Tensor:
     """`[graphs, width]`: the maximum of each graph's rows of `x`; zeros for an empty graph.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gsl_models.nn import State, max_pool
         >>> x = torch.tensor([[1.0], [3.0]])
@@ -35,7 +35,7 @@ def readout(x: Tensor, layout: Layout) -> Tensor:
     Returns:
         `[graphs, 2 * width]`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gsl_models.nn import State, readout
         >>> x = torch.tensor([[1.0], [3.0], [5.0]])

@@ -35,7 +35,7 @@ def save(figure: Any, path: str | os.PathLike[str]) -> None:
         figure: A matplotlib `Figure`.
         path: A name that ends in .png, .pdf or .svg.
 
-    Example:
+    Examples:
         >>> import os, tempfile, gsl_models as gm
         >>> from matplotlib.figure import Figure
         >>> with tempfile.TemporaryDirectory() as folder:

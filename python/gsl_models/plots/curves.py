@@ -35,7 +35,7 @@ def training(result: Result) -> Any:
     Returns:
         A matplotlib `Figure` of two panels.
 
-    Example:
+    Examples:
         >>> import gsl_models as gm
         >>> table = {"size": [1, 2, 8, 9], "kind": ["a", "", "b", ""]}
         >>> result = gm.fit_table(table, "kind", epochs=2)
@@ -69,7 +69,7 @@ def convergence(result: Result, iterations: int = 10) -> Any:
     Returns:
         A matplotlib `Figure` of one or two panels.
 
-    Example:
+    Examples:
         >>> import gsl_models as gm
         >>> table = {"size": [1, 2, 8, 9], "kind": ["a", "", "b", ""]}
         >>> result = gm.fit_table(table, "kind", epochs=2, model="idgl")

@@ -102,7 +102,7 @@ def graphs(result: Result) -> Any:
     Returns:
         A matplotlib `Figure` of two panels.
 
-    Example:
+    Examples:
         >>> import gsl_models as gm
         >>> table = {"size": [1, 2, 8, 9], "kind": ["a", "", "b", ""]}
         >>> result = gm.fit_table(table, "kind", epochs=2)
@@ -142,7 +142,7 @@ def embedding(result: Result) -> Any:
     Returns:
         A matplotlib `Figure` of one panel.
 
-    Example:
+    Examples:
         >>> import gsl_models as gm
         >>> table = {"size": [1, 2, 8, 9], "kind": ["a", "", "b", ""]}
         >>> result = gm.fit_table(table, "kind", epochs=2)
@@ -170,7 +170,7 @@ def neighbours(result: Result, node: int | str, count: int = 12) -> Any:
     Returns:
         A matplotlib `Figure` of two panels.
 
-    Example:
+    Examples:
         >>> import gsl_models as gm
         >>> table = {"size": [1, 2, 8, 9], "kind": ["a", "", "b", ""]}
         >>> result = gm.fit_table(table, "kind", epochs=2)

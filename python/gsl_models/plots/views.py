@@ -33,7 +33,7 @@ def learned_matrix(result: Result) -> Any:
     Returns:
         A `[nodes, nodes]` SciPy CSR matrix, in which row i holds the weights of i's neighbours.
 
-    Example:
+    Examples:
         >>> import gsl_models as gm
         >>> table = {"size": [1, 2, 8, 9], "kind": ["a", "", "b", ""]}
         >>> result = gm.fit_table(table, "kind", epochs=2)

@@ -46,7 +46,7 @@ def _split(preset: object) -> list[str]:
 def with_dataset(spec: ModelSpec, dataset: str, preset: str = "") -> str:
     """The `preset` setting for a public data set: its own preset, if any, and then `preset`.
 
-    Example:
+    Examples:
         >>> from gsl_models.models import find_model
         >>> from gsl_models.presets import with_dataset
         >>> with_dataset(find_model("idgl"), "Cora", "no-iteration")
@@ -69,7 +69,7 @@ def resolve(spec: ModelSpec, level: str, has_edges: bool, values: Mapping[str, A
     Returns:
         An instance of `spec.settings`.
 
-    Example:
+    Examples:
         >>> from gsl_models.models import find_model
         >>> from gsl_models.presets import resolve
         >>> settings = resolve(find_model("dgsln"), "node", True, {"preset": "cora", "k": 8})

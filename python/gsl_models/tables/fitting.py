@@ -107,7 +107,7 @@ def fit_table(
         settings: The model's settings; and `decimal`, `encoding`, `dates` and `sheet`, as in
             `gslk fit`. The other arguments are as in `fit`.
 
-    Example:
+    Examples:
         >>> import gsl_models as gm
         >>> result = gm.fit_table({"mass": [1, 2, 8, 9], "kind": ["a", "", "b", ""]}, "kind")
         >>> result.predictions().labels, result.predictions({"mass": [7]}).labels

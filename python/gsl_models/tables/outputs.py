@@ -68,7 +68,7 @@ def write_outputs(
 
     An earlier result is replaced only with `overwrite`, once all new files are complete.
 
-    Example:
+    Examples:
         >>> import tempfile, gsl_models as gm
         >>> result = gm.fit_table({"size": [1, 2, 8, 9], "kind": ["a", "", "b", ""]}, "kind")
         >>> with tempfile.TemporaryDirectory() as folder:

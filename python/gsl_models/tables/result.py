@@ -22,7 +22,12 @@ from .table import as_literal, note, quoted, same_text
 
 @dataclass
 class Predictions:
-    """What `TableResult.predictions` returns, with an entry for each row."""
+    """What `TableResult.predictions` returns, with an entry for each row.
+
+    Examples:
+        >>> Predictions(["x"], torch.tensor([[0.2, 0.8]]), ["a", "b"], [""]).labels
+        ['b']
+    """
 
     ids: Sequence[str]
     values: Tensor
@@ -49,7 +54,13 @@ class Predictions:
 
 
 class TableResult(Result):
-    """What `fit_table` returns, and `load` for its files. See the example of `fit_table`."""
+    """What `fit_table` returns, and `load` for its files.
+
+    Examples:
+        >>> import gsl_models as gm
+        >>> gm.fit_table({"mass": [1, 2, 8, 9], "kind": ["a", "", "b", ""]}, "kind").classes
+        ['a', 'b']
+    """
 
     data: Data
     inputs: Sequence[Any] = ()

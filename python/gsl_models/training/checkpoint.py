@@ -68,7 +68,7 @@ class Checkpoint(Callback):
         path: The checkpoint's file. One from a run with other data, settings or seed is refused.
         seconds: The least time between two writes.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> import torch, gsl_models as gm
         >>> from torch_geometric.data import Data

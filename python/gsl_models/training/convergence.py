@@ -28,7 +28,7 @@ def convergence(result: Result, iterations: int | None = None) -> list[dict[str,
         for pass 0. For a data set, `change` is the mean over the validation and test graphs still
         iterating, and one that has stopped keeps its prediction.
 
-    Example:
+    Examples:
         >>> import torch, gsl_models as gm
         >>> from torch_geometric.data import Data
         >>> y = torch.arange(40) % 2

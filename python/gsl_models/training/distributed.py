@@ -88,7 +88,7 @@ class DistributedTrainer(Trainer):
     Give it to `fit` as `trainer=` on every rank, with the same data, seed and settings. All ranks
     end with the same weights and scores.
 
-    Example:
+    Examples:
         >>> import gsl_models as gm
         >>> from gsl_models.training.distributed import DistributedTrainer
         >>> def train(graphs):  # on each rank, after torch.distributed.init_process_group

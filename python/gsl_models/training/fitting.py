@@ -78,7 +78,7 @@ def fit(
     Returns:
         The trained model, with its scores and its learned graph.
 
-    Example:
+    Examples:
         >>> import torch, gsl_models as gm
         >>> from torch_geometric.data import Data
         >>> y = torch.arange(40) % 2

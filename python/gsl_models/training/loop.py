@@ -15,7 +15,7 @@ from .tasks import Batch, Task, score, task_loss
 class Callback:
     """Watches training, for progress or checkpoints. Override what is needed.
 
-    Example:
+    Examples:
         >>> import torch, gsl_models as gm
         >>> from torch_geometric.data import Data
         >>> y = torch.arange(40) % 2
@@ -50,7 +50,7 @@ class Trainer:
         task: The data, its labels and its split.
         callbacks: Called around each epoch.
 
-    Example:
+    Examples:
         >>> import torch, gsl_models as gm
         >>> from torch_geometric.data import Data
         >>> y = torch.arange(40) % 2

@@ -27,7 +27,7 @@ MODEL_FILE = "model.pt"
 class Result:
     """A trained model with its scores: what `fit` and `load` return.
 
-    Example:
+    Examples:
         >>> import torch, gsl_models as gm
         >>> from torch_geometric.data import Data
         >>> y = torch.arange(40) % 2

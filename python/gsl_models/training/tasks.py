@@ -19,7 +19,7 @@ from .inputs import checked_labels, has_edges, level_of
 class Batch(NamedTuple):
     """What one training step needs: the model's input, and the labels to compare with.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gsl_models.nn import State
         >>> from gsl_models.training import Batch
@@ -68,7 +68,7 @@ class Task:
         seed: Decides a split that has to be drawn, and any edges to delete or add.
         split: In place of masks or a drawn split.
 
-    Example:
+    Examples:
         >>> import torch, gsl_models as gm
         >>> from torch_geometric.data import Data
         >>> y = torch.arange(40) % 2
