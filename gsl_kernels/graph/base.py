@@ -102,14 +102,14 @@ class Graph(ABC):
         return Graph._of_edges(row, col, weight, (n, m), 2, backend)
 
     @property
-    @abstractmethod
     def device(self) -> torch.device:
         """Where the weights are."""
+        return self._like().device
 
     @property
-    @abstractmethod
     def dtype(self) -> torch.dtype:
         """That of the weights: float32 or float64."""
+        return self._like().dtype
 
     @property
     @abstractmethod
@@ -423,6 +423,10 @@ class Graph(ABC):
             raise ValueError(f"{method} needs a square graph, got shape {self.shape}")
 
     # What each kind implements, on checked arguments.
+
+    @abstractmethod
+    def _like(self) -> Tensor:
+        """Any tensor with the graph's dtype and device."""
 
     @abstractmethod
     def _multiply(self, x: Tensor) -> Answer: ...

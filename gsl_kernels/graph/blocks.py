@@ -56,13 +56,8 @@ class BlockGraph(Graph):
     def __repr__(self) -> str:
         return f"Graph(shape={self.shape}, dense blocks, dtype={self.dtype})"
 
-    @property
-    def device(self) -> torch.device:
-        return next(iter(self.blocks.values())).device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return next(iter(self.blocks.values())).dtype
+    def _like(self) -> Tensor:
+        return next(iter(self.blocks.values()))
 
     @property
     def T(self) -> BlockGraph:

@@ -39,13 +39,8 @@ class ImplicitGraph(Graph):
     def __repr__(self) -> str:
         return f"Graph(shape={self.shape}, {self.kind}, dtype={self.dtype})"
 
-    @property
-    def device(self) -> torch.device:
-        return self.grid.like.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.grid.like.dtype
+    def _like(self) -> Tensor:
+        return self.grid.like
 
     @property
     def T(self) -> ImplicitGraph:

@@ -35,13 +35,8 @@ class StoredGraph(Graph):
     def __repr__(self) -> str:
         return f"Graph(shape={self.shape}, edges={len(self.row)}, dtype={self.dtype})"
 
-    @property
-    def device(self) -> torch.device:
-        return self.weight.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.weight.dtype
+    def _like(self) -> Tensor:
+        return self.weight
 
     @property
     def T(self) -> StoredGraph:

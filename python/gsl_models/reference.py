@@ -40,10 +40,8 @@ class DenseIDGL(IDGL):
     def run(self, state: State, iterations: int | None = None, record: bool = False) -> IDGLOutput:
         layout = state.layout
         if self.text is None:
-            if layout.cache.get("dense", (None,))[0] is not state.x:
-                source = to_dense(state.x)
-                layout.cache["dense"] = state.x, source, self._initial_graphs(source, state)
-            _, source, initials = layout.cache["dense"]
+            source = layout.cached("dense", lambda: to_dense(state.x), state.x)
+            initials = layout.cached("initial", lambda: self._initial_graphs(source, state), source)
             x = h = dropout(source, self.settings.feature_dropout, self.training)
         else:
             x, h = self.text(state.x, layout)

@@ -59,6 +59,7 @@ class IDGL(KNNGCN):
         learn = Similarity(layout, s.epsilon, s.top_k, s.anchors)
         running = torch.ones(layout.num_graphs, dtype=torch.bool, device=xw.device)
 
+        # Below, a.lerp(b, w) is (1-w)a + wb, and λ is `skip`, η `update` and δ `tolerance`.
         # Pass 0: A⁰ from X, G⁰ = λL₀ + (1-λ)f(A⁰), and Z⁰ = ReLU(G⁰XW₁).
         graph = used = seen = learn(x, self.metrics[0])
         dropped, p = initial, s.feature_dropout if self.training else 0
@@ -91,18 +92,26 @@ class IDGL(KNNGCN):
                     running = moved > s.tolerance
 
         # The logits GᵗZᵗW₂ and the regularisers. No iteration needs them, so all go at once.
-        zw = [step.embedding @ self.second for step in passes]
-        zw[0] = torch.cat(zw, 1)  # G⁰ is a part of every pass's graph
         alpha, beta, gamma = (w * self.regularizing for w in (s.smoothness, s.barrier, s.frobenius))
         penalty = Penalty(alpha, beta, gamma, learn.keys(x), learn.key_layout)
-        products, penalties = second_layer(passes, zw, state.wanted, penalty)
-        given, shape = initial @ zw[0], (len(passes), -1)
-        out = products[0].lerp(given if dropped is initial else dropped @ zw[0], s.skip)
-        out = out.unflatten(1, shape)
+        logits, penalties = self._predict(passes, (initial, dropped), penalty, state)
+        return collect(passes, logits, penalties, (initial, dropped), learn, s)
+
+    def _predict(
+        self, passes: list[Pass], initials: tuple[gk.Graph, ...], penalty: Penalty, state: State
+    ) -> tuple[Tensor, Tensor]:
+        """Each pass's logits GᵗZᵗW₂ and regulariser. `initials` is L₀ before and after dropout."""
+        s, (initial, dropped), by_pass = self.settings, initials, (len(passes), -1)
+        zw = [step.embedding @ self.second for step in passes]
+        zw[0] = torch.cat(zw, 1)  # G⁰ is a part of every pass's graph, so it multiplies them all
+        learned, penalties = second_layer(passes, zw, state.wanted, penalty)
+        given = initial @ zw[0]
+        out = learned[0].lerp(given if dropped is initial else dropped @ zw[0], s.skip)
+        out = out.unflatten(1, by_pass)
         if len(passes) > 1:
-            own = torch.stack(products[1:], 1).lerp(given.unflatten(1, shape)[:, 1:], s.skip)
+            own = torch.stack(learned[1:], 1).lerp(given.unflatten(1, by_pass)[:, 1:], s.skip)
             out = torch.cat((out[:, :1], out[:, 1:].lerp(own, s.update)), 1)
-        return collect(passes, self.finish(out, layout), penalties, (initial, dropped), learn, s)
+        return self.finish(out, state.layout), penalties
 
     def loss(self, output: Any, criterion: Criterion) -> Tensor:
         """That of pass 0 plus the mean over the iterations, each with its regulariser."""

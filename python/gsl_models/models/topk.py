@@ -81,7 +81,7 @@ class TopKModel(Model):
         state = super().prepare(data)
         if self.fusion is None and state.layout.edge_index.numel():
             raise ValueError("the model was trained without edges, so it cannot use any")
-        state.layout.cache["keys"] = getattr(data, "num_keys", state.layout.num_nodes)
+        state.layout.num_keys = getattr(data, "num_keys", None)
         return state._replace(x=to_dense(state.x), graph=_row_normalized(state.graph))
 
     def set_epoch(self, epoch: int) -> None:
@@ -99,15 +99,15 @@ class TopKModel(Model):
         return torch.optim.Adam(groups, self.settings.lr)
 
     def _neighbours(self, state: State, keys: int) -> Tensor:
-        cache = state.layout.cache
-        if "metric" not in cache or not torch.equal(cache["metric"], self.search_metric):
-            x, batch = state.x * self.search_metric.exp(), state.layout.batch
-            top = gk.topk(x, x[:keys], self.settings.k, "l2", batch=batch, exclude_self=True)
-            cache.update(metric=self.search_metric.clone(), neighbours=top.indices)
-        return cache["neighbours"]
+        layout = state.layout
+        if layout.search is None or not torch.equal(layout.search[0], self.search_metric):
+            x, k = state.x * self.search_metric.exp(), self.settings.k
+            top = gk.topk(x, x[:keys], k, "l2", batch=layout.batch, exclude_self=True)
+            layout.search = self.search_metric.clone(), top.indices
+        return layout.search[1]
 
     def _graph(self, state: State) -> gk.Graph:
-        n, keys = state.layout.num_nodes, state.layout.cache.get("keys", state.layout.num_nodes)
+        n, keys = state.layout.num_nodes, state.layout.num_keys or state.layout.num_nodes
         x, indices = state.x * self.metric.exp(), self._neighbours(state, keys)
         padding = indices < 0
         scores = gk.edge_scores(x, x, indices, "l2").masked_fill(padding, 0)

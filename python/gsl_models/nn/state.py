@@ -38,8 +38,13 @@ class Layout:
     batch: Tensor | None = None
     """`[nodes]`: the sorted graph id of each node, or None for one graph."""
     num_graphs: int = 1
-    cache: dict[Any, Any] = field(default_factory=dict)
-    """For anything constant that a model derives from the data. See `cached`."""
+    num_keys: int | None = None
+    """If set, only this many first nodes may be neighbours: the training rows, beside new ones."""
+    search: tuple[Tensor, Tensor] | None = None
+    """For a model that searches now and then: its last search's weights, and the neighbours."""
+    _results: dict[tuple[object, bool], tuple[tuple[object, ...], Any]] = field(
+        default_factory=dict
+    )
 
     @property
     def device(self) -> torch.device:
@@ -81,9 +86,9 @@ class Layout:
         A node task keeps one layout for all epochs, so what does not change is computed once.
         """
         key = name, torch.is_grad_enabled()
-        if key not in self.cache or any(map(is_not, self.cache[key][0], inputs)):
-            self.cache[key] = inputs, compute()
-        return self.cache[key][1]
+        if key not in self._results or any(map(is_not, self._results[key][0], inputs)):
+            self._results[key] = inputs, compute()
+        return self._results[key][1]
 
     def lowest_degree(self, sample: int | float) -> Tensor:
         """The nodes of lowest in-degree in each graph: a count (an int), or a fraction."""

@@ -65,7 +65,6 @@ def write_outputs(
     result: TableResult, folder: str | os.PathLike, overwrite: bool = False, pictures: bool = True
 ) -> list[str]:
     """Writes the files of `gslk fit` in `folder`, `pictures` too, and returns their names.
-
     An earlier result is replaced only with `overwrite`, once all new files are complete.
 
     Examples:
