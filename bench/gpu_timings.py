@@ -18,6 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import gsl_kernels as gk
 from gsl_kernels.backends.triton import tuning
+from tests.gpu import tunings
 
 DEVICE = torch.device("cuda", 0)
 BACKENDS = [name for name in ("triton", "cuda") if name in gk.available_backends()]
@@ -238,9 +239,9 @@ def variants() -> Iterator[tuple[str, str, Callable[[], Any]]]:
     default = tuning.tuning_for(DEVICE)
     selects = knn_case(8), knn_case(32), attention_case(torch.bfloat16)
     for case, methods, _ in (*selects, threshold_case()):
-        for field, values in tuning.CANDIDATES.items():
+        for field, values in tunings.CANDIDATES.items():
             for value in values if (field == "sweep") == case.startswith("threshold") else ():
-                tuned = tuning.forced(default._replace(**{field: value}))
+                tuned = tunings.forced(default._replace(**{field: value}))
                 label = str(value if isinstance(value, int) else tuple(value))
                 label += "*" * (value == getattr(default, field))
                 yield f"{case}: {field} (* is the default)", label, tuned(methods["triton"])
@@ -284,7 +285,7 @@ def exercise() -> bool:
         x = randn(2, 300, d, dtype=dtype)
         x[1, 100:] = x[1, 100]  # duplicates, which are settled in the middle of the pass
         for split_keys, options in ((100, {}), (2048, {"ptr": ptr, "exclude_self": True})):
-            with tuning.forced(tuning.tuning_for(DEVICE)._replace(split_keys=split_keys)):
+            with tunings.forced(tuning.tuning_for(DEVICE)._replace(split_keys=split_keys)):
                 outs = [f() for f in ours(gk.topk_attention, x, x, x, k, **options).values()]
             torch.testing.assert_close(outs[-1], outs[0], rtol=0.02, atol=0.02)
     return True

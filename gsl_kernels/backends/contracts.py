@@ -127,18 +127,11 @@ def heads(x: Tensor) -> int:
     return prod(x.shape[:-2])
 
 
-class MaskLayout(NamedTuple):
-    """Where a mask's entries lie, in elements, so that it is read in place with no copy."""
-
-    offsets: Tensor  # of each head
-    row_stride: int
-    key_stride: int
-
-
-def mask_layout(mask: Tensor, query: Tensor) -> MaskLayout:
+def mask_layout(mask: Tensor, query: Tensor) -> tuple[Tensor, int, int]:
+    """Each head's offset, the row stride and the key stride, to read a mask in place."""
     mask = mask.expand(*query.shape[:-2], -1, -1)
     offsets = torch.zeros(1, dtype=torch.int64, device=mask.device)
     for size, stride in zip(mask.shape[:-2], mask.stride(), strict=False):
         offsets = (offsets[:, None] + torch.arange(size, device=mask.device) * stride).flatten()
     row_stride, key_stride = (mask.stride(i) if mask.shape[i] > 1 else 0 for i in (-2, -1))
-    return MaskLayout(offsets, row_stride, key_stride)
+    return offsets, row_stride, key_stride

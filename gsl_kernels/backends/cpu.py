@@ -52,7 +52,8 @@ def _csr(x: CSR) -> dict[str, Any]:
 
 
 def _mask(mask: Tensor, query: Tensor) -> dict[str, Any]:
-    return {"data": mask, "dtype": mask.dtype, **mask_layout(mask, query)._asdict()}
+    layout = zip(("offsets", "row_stride", "key_stride"), mask_layout(mask, query), strict=True)
+    return dict(layout, data=mask, dtype=mask.dtype)
 
 
 def _edges(edges: Edges, query: Sequence[int], key: Sequence[int]) -> dict[str, Any]:

@@ -19,7 +19,6 @@ from .triton import edge_pairs, sparse_products, sweep
 from .triton.job import Job
 from .triton.operands import EXTRA, bytes_per_slot, prepare_keys, prepare_queries
 from .triton.screen import can_screen
-from .triton.tuning import tuning_for
 
 __all__ = ["edge_pairs", "sparse_products", "sweep"]  # Triton's, unchanged
 
@@ -49,7 +48,7 @@ def select(selection: Selection) -> Selected:
     fits = selection.query.shape[-1] <= MAX_FEATURES and selection.k <= MAX_KEPT
     if selection.sparse or not (fits and can_screen(selection)):
         return triton.select(selection)
-    job = Job(selection, tuning_for(selection.query.device))
+    job = Job(selection)
     screen_in_one_pass(job)
     return job.results()
 
@@ -78,7 +77,7 @@ def screen_in_one_pass(job: Job) -> None:
     }
     for chunk in job.chunks(size):
         prepare_queries(job, chunk)
-        _run(native.screen, job.device, fields | {"start": chunk.start, "slots": chunk.size})
+        _run(native.screen, job.device, fields | {"start": chunk.start, "slots": len(chunk)})
 
 
 def edge_sum(job: EdgeSumJob) -> Tensor:

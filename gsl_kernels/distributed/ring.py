@@ -1,6 +1,7 @@
 """Blocks of rows pass from rank to rank, round a ring."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -61,22 +62,11 @@ class Ring:
     ) -> tuple[list[Tensor], list[Any]]:
         """Starts to send to the rank `distance` ahead, and to receive `rows` rows from behind."""
         arriving = [x.new_empty((*x.shape[:-2], rows, x.shape[-1])) for x in tensors]
-        leaving = [x.contiguous() for x in tensors]
-        operations = [
-            dist.P2POp(
-                direction,
-                x,
-                group=self.group,
-                group_peer=(self.rank + offset) % len(self.sizes),
-                tag=int(distance < 0),
-            )
-            for direction, side, offset in (
-                (dist.irecv, arriving, -distance),
-                (dist.isend, leaving, distance),
-            )
-            for x in side
-            if x.numel()
-        ]
+        ahead, behind = ((self.rank + offset) % len(self.sizes) for offset in (distance, -distance))
+        transfer = partial(dist.P2POp, group=self.group, tag=int(distance < 0))
+        operations = [transfer(dist.irecv, x, group_peer=behind) for x in arriving if x.numel()]
+        leaving = [x.contiguous() for x in tensors if x.numel()]
+        operations += [transfer(dist.isend, x, group_peer=ahead) for x in leaving]
         return arriving, dist.batch_isend_irecv(operations) if operations else []
 
 

@@ -22,6 +22,7 @@ import torch
 from triton.runtime.jit import JITFunction
 
 import gsl_kernels as gk
+from gpu import tunings
 from gpu.ahead_of_time import compiling, dump
 from gpu.programs import NAMES, Programs, bag_of_words
 from gsl_kernels.backends import triton as backend
@@ -119,7 +120,7 @@ CASES = {
 
 
 def compile_case(case, arch, **changes):
-    with compiling(arch) as kernels, tuning.forced(TUNINGS[arch]._replace(**changes)):
+    with compiling(arch) as kernels, tunings.forced(TUNINGS[arch]._replace(**changes)):
         CASES[case]()
     return kernels
 
@@ -140,10 +141,10 @@ def test_kernels_fit(case, arch):
 
 
 @architectures
-@pytest.mark.parametrize("field", tuning.CANDIDATES)
+@pytest.mark.parametrize("field", tunings.CANDIDATES)
 def test_tuning_candidates_fit(field, arch):
     case = "threshold" if field == "sweep" else "nearest neighbours"
-    for value in tuning.CANDIDATES[field]:
+    for value in tunings.CANDIDATES[field]:
         for kernel in compile_case(case, arch, **{field: value}):
             check_kernel(kernel, arch, SHARED_BYTES[90])
 
@@ -164,7 +165,7 @@ OTHER_SIZES = {
 @pytest.mark.parametrize("case", OTHER_SIZES)
 def test_other_sizes_compile_nothing_new(case):
     before = {kernel.kernel.hash for kernel in compile_case(case, 90)}
-    with compiling(90) as kernels, tuning.forced(tuning.HOPPER):
+    with compiling(90) as kernels, tunings.forced(tuning.HOPPER):
         for sizes in OTHER_SIZES[case]:
             CASES[case](**sizes)
     assert {kernel.kernel.hash for kernel in kernels} <= before

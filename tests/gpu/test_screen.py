@@ -5,11 +5,11 @@ from math import inf, nan
 import pytest
 import torch
 
-from gpu import features
+from gpu import features, tunings
 from gsl_kernels import reference
 from gsl_kernels.backends.contracts import Selection
 from gsl_kernels.backends.triton import operands, screen, tuning
-from gsl_kernels.backends.triton.job import Chunk, Job
+from gsl_kernels.backends.triton.job import Job
 from ops.gpu_targets import DEVICE, TARGETS, running
 from ops.oracle import check_same_as_reference, check_topk
 
@@ -28,7 +28,7 @@ def job_for(pair, query, key, k, bias=None):
     selection = Selection(
         pair, query, key, None, None, bias, *[None] * 3, 1.0, 1.0, False, k, False
     )
-    return Job(selection, tuning.tuning_for(query.device))
+    return Job(selection)
 
 
 def candidates(pair, query, key, k, **changes):
@@ -36,7 +36,7 @@ def candidates(pair, query, key, k, **changes):
     with running("triton", **changes):
         job = job_for(pair, query, key, k)
         plan = screen.Screen(job)
-        return plan.find_candidates(Chunk(0, job.slots))[: len(query)].cpu(), plan.capacity
+        return plan.find_candidates(range(job.slots))[: len(query)].cpu(), plan.capacity
 
 
 @pytest.mark.parametrize("pair", ["dot", "l2"])
@@ -49,7 +49,7 @@ def test_the_bounds_enclose_every_rank(kind, pair):
         job = job_for(pair, query, key, 1, bias)
         job.tile_by(128)
         made = operands.prepare_keys(job, 128)
-        operands.prepare_queries(job, Chunk(0, 128))
+        operands.prepare_queries(job, range(128))
     made = operands.Operands(*(x.double().cpu() for x in made))
     keys = torch.cat([made.keys[0], made.key_extras[0]], 1)
     bounds = []
@@ -132,7 +132,7 @@ def test_heads_and_graphs_across_chunks(target):
         check_topk(target.topk(query, key, 4, **options), query, key, 4, **options)
 
 
-@pytest.mark.parametrize("tile", [tuning.AMPERE.hits, tuning.CANDIDATES["hits"][-1]], ids=str)
+@pytest.mark.parametrize("tile", [tuning.AMPERE.hits, tunings.CANDIDATES["hits"][-1]], ids=str)
 def test_other_tiles_of_the_second_pass(tile):
     query, key = torch.randn(30, 9), torch.randn(500, 9)
     options = {"batch": torch.arange(30) // 20, "key_batch": torch.arange(500) // 333}

@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import gsl_kernels as gk
+from gpu import tunings
 from gsl_kernels.backends import chunked, triton
 from gsl_kernels.backends.contracts import Edges, EdgeSumJob
 from gsl_kernels.backends.triton import best, job, scan, tuning
@@ -73,7 +74,7 @@ def test_the_tiles_that_a_gpu_uses(score):
     x = torch.randint(-3, 4, (40, 16)).float()
     options = {"score": score, "batch": torch.arange(40) // 25}
     value = torch.randn(40, 70, requires_grad=True)
-    with running("triton"), tuning.forced(tuning.HOPPER):
+    with running("triton"), tunings.forced(tuning.HOPPER):
         check_attention(ops, x.requires_grad_(), x, value, 3, tolerance=1e-4, **options)
 
 

@@ -15,6 +15,7 @@ DEVICE = "cuda" if interpreter.GPU else "cpu"
 @contextlib.contextmanager
 def running(backend, eager=False, **changes):
     """Runs a back end on `DEVICE`. With `eager`, small inputs take the paths of large ones."""
+    from gpu import tunings
     from gsl_kernels.backends.triton import tuning
 
     if eager:
@@ -22,7 +23,7 @@ def running(backend, eager=False, **changes):
         changes = {"split_keys": 128 if interpreter.GPU else 200, "processors": 2} | changes
     stand_in = emulation.emulating if backend == "cuda" else interpreter.interpreting
     tuned = tuning.tuning_for(torch.device(DEVICE))._replace(**changes)
-    with contextlib.nullcontext() if interpreter.GPU else stand_in(), tuning.forced(tuned):
+    with contextlib.nullcontext() if interpreter.GPU else stand_in(), tunings.forced(tuned):
         yield
 
 

@@ -12,27 +12,21 @@ from ..opcodes import OUTPUTS, Step
 from .terms import CHUNK, TERMS, pair_values
 
 
-def _matches(
-    query: CSR, key: CSR, row: Tensor, col: Tensor
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """For each column that an edge's two rows share: the edge, and the entry on either side."""
+def sparse_products(
+    query: CSR, key: CSR, row: Tensor, col: Tensor, weight: Tensor | None
+) -> Tensor:
+    out = query.values.new_zeros(len(col if weight is None else query.col))
     edges = ((row >= 0) & (col >= 0)).nonzero().squeeze(1)
     if not len(edges) or not len(query.col) or not len(key.col):
-        return
+        return out
     entries = key.rows() * key.width + key.col
     for part in edges.split(max(1, CHUNK // int(query.ptr.diff().max()))):
         _, owner, own = spread(query.ptr, row[part])
         wanted = col[part][owner] * key.width + query.col[own]
         other = torch.searchsorted(entries, wanted).clamp_max_(len(entries) - 1)
+        # For each column that an edge's two rows share: the edge, and the entry on either side.
         shared = (entries[other] == wanted).nonzero().squeeze(1)
-        yield part[owner[shared]], own[shared], other[shared]
-
-
-def sparse_products(
-    query: CSR, key: CSR, row: Tensor, col: Tensor, weight: Tensor | None
-) -> Tensor:
-    out = query.values.new_zeros(len(col if weight is None else query.col))
-    for edge, own, other in _matches(query, key, row, col):
+        edge, own, other = part[owner[shared]], own[shared], other[shared]
         if weight is None:
             out.index_add_(0, edge, query.values[own] * key.values[other])
         else:

@@ -10,9 +10,8 @@ from .edges import edge_pairs, edge_sum
 from .formula.sweep import sweep
 from .job import Job, is_large
 from .launch import INTERPRETED
-from .scan import scan_csr, scan_exactly
+from .scan import scan_exactly
 from .screen import can_screen, screen_in_two_passes
-from .tuning import tuning_for
 
 __all__ = ["edge_pairs", "edge_sum", "runs_on_host", "select", "sparse_products", "sweep"]
 
@@ -26,19 +25,16 @@ def describe() -> str:
 
 def runs_on_host() -> bool:
     """Whether TRITON_INTERPRET=1 was set when Triton was imported."""
-    return INTERPRETED
+    return bool(INTERPRETED)
 
 
 def select(selection: Selection) -> Selected:
-    tuning = tuning_for(selection.query.device)
-    large = not selection.sparse and is_large(selection, tuning)
+    large = not selection.sparse and is_large(selection)
     if large and selection.pair == "none" and selection.mask is None:
-        return rank_keys_once(selection, tuning)
-    job = Job(selection, tuning)
+        return rank_keys_once(selection)
+    job = Job(selection)
     if large and can_screen(selection):
         screen_in_two_passes(job)
-    elif selection.sparse:
-        scan_csr(job, *selection.sparse)
     else:
         scan_exactly(job)
     return job.results()

@@ -10,33 +10,32 @@ from torch import Tensor
 
 from ..contracts import Selected, Selection
 from ..weights import final_scores, with_weights
-from .job import Chunk, Job
+from .job import Job
 from .scan import scan, scan_exactly, tile_of
-from .tuning import Tuning
 
 
-def _shared_lists(ranking: Selection, tuning: Tuning) -> list[Tensor]:
+def _shared_lists(ranking: Selection) -> list[Tensor]:
     """The ranks and indices of each query's leader."""
     query, spans = ranking.query, ranking.spans
     if spans is None:
-        job = Job(ranking._replace(query=query[..., :1, :]), tuning)
+        job = Job(ranking._replace(query=query[..., :1, :]))
         scan_exactly(job)
         return [x.expand(*query.shape[:-1], -1) for x in (job.tensors.scores, job.tensors.indices)]
-    job = Job(ranking, tuning)
+    job = Job(ranking)
     job.tile_by(tile_of(job).rows)
     leads = torch.ones((job.heads, job.args["padded"]), dtype=torch.int32, device=job.device)
     leads[:, 1 : job.s] = (spans[1:, 1:] != spans[1:, :-1]).any(0)
-    scan(job, Chunk(0, job.slots), counts=leads)
+    scan(job, range(job.slots), counts=leads)
     runs = leads[0, : job.s].cumsum(0)
     leader = torch.searchsorted(runs, runs)
     return [x.index_select(-2, leader) for x in (job.tensors.scores, job.tensors.indices)]
 
 
-def rank_keys_once(selection: Selection, tuning: Tuning) -> Selected:
+def rank_keys_once(selection: Selection) -> Selected:
     k, spans = selection.k, selection.spans
     bare = selection._replace(query_bias=None, row_scale=None, scale=1.0, slope=1.0, softmax=False)
     ranking = bare._replace(k=k + selection.exclude_self, exclude_self=False)
-    z, indices = _shared_lists(ranking, tuning)
+    z, indices = _shared_lists(ranking)
     if selection.exclude_self:
         rows = torch.arange(z.shape[-2], device=z.device) if spans is None else spans[0]
         past_self = (indices[..., :k] == rows[:, None]).cumsum(-1) > 0

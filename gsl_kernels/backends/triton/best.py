@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .job import Chunk, Job, Queries, Tensors, locate
+from .job import Job, Queries, Tensors, locate, scale_of
 from .launch import Index, Size, kernel
 
 NO_KEY = tl.constexpr(2**31 - 1)
@@ -22,15 +22,16 @@ class Lists(NamedTuple):
     orders: Any
     cols: Any
 
-
-def new_lists(job: Job, slots: int, capacity: int) -> Lists:
-    order = torch.int64 if job.tensors.scores.dtype == torch.float64 else torch.int32
-    return Lists(job.scratch(order, slots, capacity), job.scratch(torch.int32, slots, capacity))
+    @classmethod
+    def new(cls, job: Job, slots: int, capacity: int) -> "Lists":
+        order = torch.int64 if job.tensors.scores.dtype == torch.float64 else torch.int32
+        return cls(job.scratch(order, slots, capacity), job.scratch(torch.int32, slots, capacity))
 
 
 @triton.jit
-def empty_order(FLOAT: tl.constexpr) -> tl.tensor:
-    if tl.float64 == FLOAT:
+def empty_order(DTYPE: tl.constexpr) -> tl.tensor:
+    """For ranks, or orders, of this dtype."""
+    if DTYPE.primitive_bitwidth == 64:
         order = tl.full((), -(2**63), tl.int64)
     else:
         order = tl.full((), -(2**31), tl.int32)
@@ -63,14 +64,10 @@ def entry(x: tl.tensor, place: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def insert(
-    best: tl.tensor,
-    best_cols: tl.tensor,
-    orders: tl.tensor,
-    cols: tl.tensor,
-    k: tl.tensor,
-    empty: tl.tensor,
+    best: tl.tensor, best_cols: tl.tensor, orders: tl.tensor, cols: tl.tensor, k: Size
 ) -> tuple[tl.tensor, tl.tensor]:
     """Merges a tile of entries into the lists, of which the first `k` places count."""
+    empty = empty_order(best.dtype)
     hit = beats(orders, cols, entry(best, k - 1), entry(best_cols, k - 1)) & (orders != empty)
     orders = tl.where(hit, orders, empty)
     places = tl.broadcast_to(tl.arange(0, best.shape[1])[None, :], best.shape)
@@ -86,16 +83,6 @@ def insert(
         best = tl.where(stays, best, tl.where(lands, top, left))
         best_cols = tl.where(stays, best_cols, tl.where(lands, top_col, left_cols))
     return best, best_cols
-
-
-@triton.jit
-def scale_of(job: Tensors, queries: Queries, scale: tl.tensor) -> tl.tensor:
-    """A scalar or `[rows, 1]`."""
-    if job.row_scale is None:
-        factor = tl.full((), scale, job.scores.dtype.element_ty)
-    else:
-        factor = tl.load(job.row_scale + queries.at)[:, None]
-    return factor
 
 
 @triton.jit
@@ -171,23 +158,14 @@ def merge_kernel(
         at, held = queries.local[:, None] * capacity + places, places < length[:, None]
         orders = tl.load(lists.orders + at, mask=held, other=empty)
         cols = tl.load(lists.cols + at, mask=held, other=0)
-        best, best_cols = insert(best, best_cols, orders, cols, k, empty)
+        best, best_cols = insert(best, best_cols, orders, cols, k)
     store_results(job, queries, queries.live, best, best_cols, 0, k, scale, slope)
 
 
-def merge(job: Job, chunk: Chunk, lists: Lists, filled: int, counts: Any = None) -> None:
+def merge(job: Job, chunk: range, lists: Lists, filled: int, counts: Any = None) -> None:
     """Sorts each query's list into its results.
 
     A list holds `counts` entries, or `filled` where that is None or above the capacity.
     """
-    tile = job.tuning.merge
-    job.launch(
-        merge_kernel,
-        (chunk.size // tile.rows,),
-        lists=lists,
-        counts=counts,
-        capacity=lists.cols.shape[1],
-        filled=filled,
-        start=chunk.start,
-        **tile.options(),
-    )
+    args = {"lists": lists, "counts": counts, "capacity": lists.cols.shape[1], "filled": filled}
+    job.launch(merge_kernel, chunk, job.tuning.merge, **args)

@@ -16,6 +16,14 @@ from .launch import Index, cdiv, kernel, launch
 from .tuning import tuning_for
 
 
+class Extent(NamedTuple):
+    """Ranges of places, and a scalar that none is longer than."""
+
+    first: Any
+    last: Any
+    longest: Any
+
+
 class Rows(NamedTuple):
     """The tensors of a `CSR`."""
 
@@ -62,13 +70,9 @@ def panel_of(key: CSR, block: int) -> Panel:
 
 
 @triton.jit
-def search(
-    values: tl.tensor, low: tl.tensor, high: tl.tensor, target: tl.tensor, longest: tl.tensor
-) -> tl.tensor:
-    """The first place from `low` whose value is at least `target`, or else `high`.
-
-    The values ascend, and no range is longer than the scalar `longest`.
-    """
+def search(values: tl.tensor, ranges: Extent, target: tl.tensor) -> tl.tensor:
+    """Each range's first place whose value is at least `target`, or its end. The values ascend."""
+    low, high, longest = ranges
     low += tl.zeros_like(target)
     high += tl.zeros_like(low)
     while longest > 0:
@@ -82,26 +86,19 @@ def search(
 
 @triton.jit
 def find(
-    values: tl.tensor,
-    low: tl.tensor,
-    high: tl.tensor,
-    target: tl.tensor,
-    live: tl.tensor,
-    longest: tl.tensor,
+    values: tl.tensor, ranges: Extent, target: tl.tensor, live: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """`search`, and whether it found the target itself, which is not negative."""
-    at = search(values, low, high, target, longest)
-    return at, tl.load(values + at, mask=live & (at < high), other=-1) == target
+    at = search(values, ranges, target)
+    return at, tl.load(values + at, mask=live & (at < ranges.last), other=-1) == target
 
 
 @triton.jit
-def extent(
-    ptr: tl.tensor, rows: tl.tensor, live: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Where the entries of the live rows start and end, and the most that one has."""
+def extent(ptr: tl.tensor, rows: tl.tensor, live: tl.tensor) -> Extent:
+    """The entries of the live rows."""
     first = tl.load(ptr + rows, mask=live, other=0)
     last = tl.load(ptr + rows + 1, mask=live, other=0)
-    return first, last, tl.max(last - first)
+    return Extent(first, last, tl.max(last - first))
 
 
 @triton.jit
@@ -114,7 +111,7 @@ def panel_lines(
         line = low + features
     else:
         high = tl.load(panel.bounds + block + 1)
-        line, live = find(panel.features, low, high, features, live, high - low)
+        line, live = find(panel.features, Extent(low, high, high - low), features, live)
     pointers = panel.lines + line[:, None] * COLS + tl.arange(0, COLS)[None, :]
     return tl.load(pointers, mask=live[:, None], other=0.0)
 
@@ -155,12 +152,12 @@ def csr_pairs_kernel(
     i = tl.load(row + edges, mask=edges < count, other=-1)[:, None]
     j = tl.load(col + edges, mask=edges < count, other=-1)[:, None]
     first, last, longest = extent(query.ptr, i, (i >= 0) & (j >= 0))
-    low, high, longest_key = extent(key.ptr, j, (i >= 0) & (j >= 0))
+    keys = extent(key.ptr, j, (i >= 0) & (j >= 0))
     total = tl.zeros((ROWS, COLS), out.dtype.element_ty)
     for done in range(0, longest, COLS):
         own = first + done + tl.arange(0, COLS)[None, :]
         feature = tl.load(query.col + own, mask=own < last, other=0)
-        other, shared = find(key.col, low, high, feature, own < last, longest_key)
+        other, shared = find(key.col, keys, feature, own < last)
         a = tl.load(query.entries + own, mask=shared, other=0.0)
         total = tl.fma(a, tl.load(key.entries + other, mask=shared, other=0.0), total)
     tl.store(out + edges, tl.sum(total, 1), mask=edges < count)
@@ -186,8 +183,7 @@ def csr_sums_kernel(
     for done in range(0, longest, COLS):
         edge = first + done + tl.arange(0, COLS)[None, :]
         j = tl.load(edges.col + edge, mask=edge < last, other=-1)
-        low, high, longest_key = extent(key.ptr, j, j >= 0)
-        other, shared = find(key.col, low, high, feature, j >= 0, longest_key)
+        other, shared = find(key.col, extent(key.ptr, j, j >= 0), feature, j >= 0)
         weight = tl.load(edges.entries + edge, mask=shared, other=0.0)
         total = tl.fma(weight, tl.load(key.entries + other, mask=shared, other=0.0), total)
     tl.store(out + own, tl.sum(total, 1), mask=own < count)

@@ -24,8 +24,7 @@ def _edge_args(edges: Edges, key_shape: Sequence[int]) -> dict[str, Any]:
     """The arguments of `_ends`."""
     row, col = edges
     return {
-        "row": None if row is None else row.contiguous(),
-        "col": col.contiguous(),
+        "edges": Edges(None if row is None else row.contiguous(), col.contiguous()),
         "count": col.numel(),
         "k": col.shape[-1],
         "per_head": col.numel() // prod(key_shape[:-2]),
@@ -35,22 +34,16 @@ def _edge_args(edges: Edges, key_shape: Sequence[int]) -> dict[str, Any]:
 
 @triton.jit
 def _ends(
-    row: tl.tensor,
-    col: tl.tensor,
-    edges: tl.tensor,
-    live: tl.tensor,
-    k: tl.tensor,
-    per_head: tl.tensor,
-    m: tl.tensor,
+    edges: Edges, at: tl.tensor, count: Index, k: Index, per_head: Index, m: Index
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Each edge's flat rows on the query and key sides, and whether it is real; 0 where not."""
-    key = tl.load(col + edges, mask=live, other=-1)
+    key = tl.load(edges.col + at, mask=at < count, other=-1)
     real = (key >= 0) & (key < m)
-    if row is None:
-        query = edges // k
-        key += edges // per_head * m
+    if edges.row is None:
+        query = at // k
+        key += at // per_head * m
     else:
-        query = tl.load(row + edges, mask=real, other=0)
+        query = tl.load(edges.row + at, mask=real, other=0)
     return tl.where(real, query, 0), tl.where(real, key, 0), real
 
 
@@ -60,8 +53,7 @@ def edge_pairs_kernel(
     query: tl.tensor,
     key: tl.tensor,
     weight: tl.tensor,
-    row: tl.tensor,
-    col: tl.tensor,
+    edges: Edges,
     count: Index,
     k: Index,
     per_head: Index,
@@ -72,11 +64,11 @@ def edge_pairs_kernel(
     DEPTH: tl.constexpr,
     EVEN: tl.constexpr,
 ) -> None:
-    edges = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    i, j, real = _ends(row, col, edges, edges < count, k, per_head, m)
+    at = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    i, j, real = _ends(edges, at, count, k, per_head, m)
     total = tl.zeros((ROWS,), out.dtype.element_ty)
     total = add_pairs(total, query + i * d, key + j * d, weight, d, PAIR, DEPTH, EVEN)
-    tl.store(out + edges, tl.where(real, total, 0), mask=edges < count)
+    tl.store(out + at, tl.where(real, total, 0), mask=at < count)
 
 
 def edge_pairs(
@@ -169,8 +161,7 @@ def scatter_kernel(
     weight: tl.tensor,
     source: tl.tensor,
     target: tl.tensor,
-    row: tl.tensor,
-    col: tl.tensor,
+    edges: Edges,
     count: Index,
     k: Index,
     per_head: Index,
@@ -182,11 +173,11 @@ def scatter_kernel(
     DEPTH: tl.constexpr,
 ) -> None:
     """Adds each edge's term atomically."""
-    edges = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    to, origin, real = _ends(row, col, edges, edges < count, k, per_head, m)
+    at = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    to, origin, real = _ends(edges, at, count, k, per_head, m)
     if TRANSPOSE:
         to, origin = origin, to
-    weights = tl.load(weight + edges, mask=real, other=0.0)
+    weights = tl.load(weight + at, mask=real, other=0.0)
     sources, targets = source + origin * d, target + to * d
     for start in range(0, d, DEPTH):
         terms = edge_terms(weights, real, sources, targets, start, d, TERM, DEPTH)
@@ -199,7 +190,7 @@ def _sorted_by_target(
     args: dict[str, Any], transpose: bool, rows: int, sources: int
 ) -> dict[str, Any]:
     """The edges as runs for `segments_kernel`. Padding sorts before the first run."""
-    row, col = args["row"], args["col"].view(-1)
+    row, col = args["edges"].row, args["edges"].col.view(-1)
     padding = col < 0
     if row is None:
         edges = torch.arange(len(col), device=col.device)
@@ -227,7 +218,7 @@ def edge_sum(job: EdgeSumJob) -> Tensor:
         "TRANSPOSE": transpose,
     }
     if job.edges.row is None and not transpose:
-        args |= {"bounds": None, "rows_per_head": args["per_head"] // args["k"]}
+        args.update(col=args["edges"].col, bounds=None, rows_per_head=args["per_head"] // args["k"])
     elif torch.are_deterministic_algorithms_enabled():
         args |= _sorted_by_target(args, transpose, rows, source.numel() // d)
     else:

@@ -1,7 +1,7 @@
 """A selection as the kernels see it.
 
 Queries are numbered by *slot*, `head·padded + i`, where `padded` is `s` rounded up so that no
-tile crosses heads. A launch covers a `Chunk` of slots, and scratch memory is indexed within it.
+tile crosses heads. A launch covers a *chunk* of slots, and scratch memory is indexed within it.
 """
 
 from collections.abc import Iterator
@@ -15,8 +15,9 @@ from torch import Tensor
 from ..contracts import Selected, Selection, heads, mask_layout
 from ..dtypes import accumulator
 from ..weights import with_weights
-from .launch import cdiv, launch, power_of_two, round_up
-from .tuning import Tuning
+from .csr import panel_of, rows_of
+from .launch import Index, Size, cdiv, launch, power_of_two, round_up
+from .tuning import Tile, tuning_for
 
 MAX_KEPT = 128
 """The longest list that a kernel holds in registers. A larger k takes several rounds."""
@@ -39,17 +40,10 @@ class Tensors(NamedTuple):
     weights: Any
 
 
-class Chunk(NamedTuple):
-    """The slots that one launch covers."""
-
-    start: int
-    size: int
-
-
-def is_large(selection: Selection, tuning: Tuning) -> bool:
+def is_large(selection: Selection) -> bool:
     """True if the exact scan would take longer than the ten launches of another route."""
     (s, d), m = selection.query.shape[-2:], selection.key.shape[-2]
-    work = heads(selection.query) * s * m * (d + 64)
+    work, tuning = heads(selection.query) * s * m * (d + 64), tuning_for(selection.query.device)
     # The host cannot see how short the spans are, and in a batch of graphs most are.
     enough = tuning.large_work * (1 if selection.spans is None else 8)
     return m >= tuning.large_keys and work >= enough
@@ -58,8 +52,8 @@ def is_large(selection: Selection, tuning: Tuning) -> bool:
 class Job:
     """Allocates a selection's results, and passes each kernel the arguments that it names."""
 
-    def __init__(self, selection: Selection, tuning: Tuning) -> None:
-        self.selection, self.tuning = selection, tuning
+    def __init__(self, selection: Selection) -> None:
+        self.selection, self.tuning = selection, tuning_for(selection.query.device)
         query, key, mask = selection.query, selection.key, selection.mask
         self.device, self.k = query.device, selection.k
         self.heads, self.key_heads = heads(query), heads(key)
@@ -76,8 +70,8 @@ class Job:
         self.tensors = Tensors(mask=mask, mask_offsets=offsets, **dense, **results)
         self.args: dict[str, Any] = {
             "job": self.tensors,
-            "csr": None,
-            "panel": None,
+            "csr": selection.sparse and rows_of(selection.sparse[0]),
+            "panel": selection.sparse and panel_of(selection.sparse[1], self.tuning.scan_csr.cols),
             "s": self.s,
             "m": self.m,
             "d": self.d,
@@ -116,14 +110,16 @@ class Job:
             return self.slots
         return (size if size < wave else size // wave * wave) * self.tile_rows
 
-    def chunks(self, size: int) -> Iterator[Chunk]:
-        return (Chunk(at, min(size, self.slots - at)) for at in range(0, self.slots, size))
+    def chunks(self, size: int) -> Iterator[range]:
+        return (range(at, min(at + size, self.slots)) for at in range(0, self.slots, size))
 
     def scratch(self, dtype: torch.dtype, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def launch(self, function: Any, grid: tuple[int, ...], **args: Any) -> None:
-        launch(function, grid, self.device, **(self.args | args))
+    def launch(self, function: Any, rows: range, tile: Tile, splits: int = 1, **args: Any) -> None:
+        """Runs `splits` programs on each tile of some rows, which are usually a chunk's slots."""
+        args = self.args | tile.options() | {"start": rows.start} | args
+        launch(function, (len(rows) // tile.rows, splits), self.device, **args)
 
     def results(self) -> Selected:
         if self.tensors.weights is None:  # not asked for, or k takes several rounds
@@ -148,12 +144,7 @@ class Queries(NamedTuple):
 
 @triton.jit
 def locate(
-    spans: tl.tensor,
-    start: tl.tensor,
-    padded: tl.tensor,
-    s: tl.tensor,
-    m: tl.tensor,
-    ROWS: tl.constexpr,
+    spans: tl.tensor, start: Index, padded: Index, s: Index, m: Size, ROWS: tl.constexpr
 ) -> Queries:
     """The queries of this program, which takes the `program_id(0)`th tile from slot `start`."""
     offset = tl.program_id(0).to(tl.int64) * ROWS
@@ -190,3 +181,13 @@ def within(queries: Queries, cols: tl.tensor) -> tl.tensor:
 def eligible(queries: Queries, cols: tl.tensor, exclude_self: tl.tensor) -> tl.tensor:
     own = tl.where(exclude_self != 0, queries.row, -1)
     return within(queries, cols) & (cols != own[:, None])
+
+
+@triton.jit
+def scale_of(job: Tensors, queries: Queries, scale: tl.tensor) -> tl.tensor:
+    """A scalar or `[rows, 1]`."""
+    if job.row_scale is None:
+        factor = tl.full((), scale, job.scores.dtype.element_ty)
+    else:
+        factor = tl.load(job.row_scale + queries.at)[:, None]
+    return factor

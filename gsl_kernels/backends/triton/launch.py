@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-INTERPRETED: bool = triton.knobs.runtime.interpret
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 _OPTIONS = ("num_warps", "num_stages", "maxnreg")
 

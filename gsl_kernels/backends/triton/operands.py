@@ -29,7 +29,7 @@ import torch
 import triton
 import triton.language as tl
 
-from .job import Chunk, Job, Tensors, locate
+from .job import Job, Tensors, locate
 from .launch import Index, Size, kernel, power_of_two, round_up
 from .pairs import load_features
 
@@ -62,14 +62,10 @@ def _scale_for(largest: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _sample(
-    x: tl.tensor,
-    rows: tl.tensor,
-    head: tl.tensor,
-    start: tl.tensor,
-    d: tl.tensor,
-    DEPTH: tl.constexpr,
+    x: tl.tensor, rows: Index, start: tl.tensor, d: tl.tensor, DEPTH: tl.constexpr
 ) -> tl.tensor:
-    at = head * rows + tl.arange(0, _SAMPLE).to(tl.int64) * rows // _SAMPLE
+    """Evenly spaced rows of this program's key head, which has `rows` of them in `x`."""
+    at = tl.program_id(0).to(tl.int64) * rows + tl.arange(0, _SAMPLE).to(tl.int64) * rows // _SAMPLE
     sample = load_features(x + at * d, start, d, DEPTH, tl.float32)
     return tl.where(tl.abs(sample) < 2.0**40, sample, 0)
 
@@ -100,11 +96,11 @@ def centre_kernel(
     largest = tl.zeros((_SAMPLE,), tl.float32)
     key_squares, query_squares = tl.zeros((DEPTH,), tl.float32), tl.zeros((DEPTH,), tl.float32)
     for start in range(0, d, DEPTH):
-        keys = _sample(job.key, m, head, start, d, DEPTH)
+        keys = _sample(job.key, m, start, d, DEPTH)
         key_centre = _centre(keys)
         query_centre = key_centre
         if PAIR == "dot":
-            query_centre = _centre(_sample(job.query, s * group, head, start, d, DEPTH))
+            query_centre = _centre(_sample(job.query, s * group, start, d, DEPTH))
         features = start + tl.arange(0, DEPTH)
         tl.store(operands.centres + 2 * head * d + features, key_centre, mask=features < d)
         tl.store(operands.centres + (2 * head + 1) * d + features, query_centre, mask=features < d)
@@ -295,11 +291,10 @@ def prepare_keys(job: Job, slots: int) -> Operands:
     )
     job.args |= {"operands": operands, "width": width, "key_rows": rows}
     tile = job.tuning.prepare.narrowed(width)
-    job.launch(centre_kernel, (job.key_heads,), **tile._replace(warps=8).options())
-    job.launch(keys_kernel, (job.key_heads * rows // tile.rows,), **tile.options())
+    job.launch(centre_kernel, range(job.key_heads), tile._replace(rows=1, warps=8))
+    job.launch(keys_kernel, range(job.key_heads * rows), tile)
     return operands
 
 
-def prepare_queries(job: Job, chunk: Chunk) -> None:
-    tile = job.tuning.prepare.narrowed(job.args["width"])
-    job.launch(queries_kernel, (chunk.size // tile.rows,), start=chunk.start, **tile.options())
+def prepare_queries(job: Job, chunk: range) -> None:
+    job.launch(queries_kernel, chunk, job.tuning.prepare.narrowed(job.args["width"]))

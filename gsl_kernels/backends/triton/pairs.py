@@ -8,8 +8,6 @@ import triton.language as tl
 
 from .launch import INTERPRETED
 
-_INTERPRETED = tl.constexpr(INTERPRETED)
-
 
 @triton.jit
 def load_features(
@@ -38,8 +36,23 @@ def add_pairs(
     DEPTH: tl.constexpr,
     EVEN: tl.constexpr,
 ) -> tl.tensor:
-    """`total + pair(query, key)`, for pointers to rows that broadcast to the shape of `total`."""
-    if PAIR != "none":
+    """`total + pair(query, key)`, for pointers to rows that broadcast to the shape of `total`.
+
+    Given two vectors of pointers and a matrix `total`, it pairs every query with every key.
+    """
+    ALL_PAIRS: tl.constexpr = len(keys.shape) < len(total.shape)
+    if ALL_PAIRS and PAIR == "dot" and total.dtype == tl.float32 and DEPTH >= 16:
+        for start in range(0, d, DEPTH):
+            a = load_features(queries, start, d, DEPTH, tl.float32, EVEN)
+            b = load_features(keys, start, d, DEPTH, tl.float32, EVEN)
+            if INTERPRETED:  # NumPy's order of summation depends on the place: round it away
+                wide = tl.dot(a.to(tl.float64), tl.trans(b).to(tl.float64), out_dtype=tl.float64)
+                total = (total + wide).to(tl.float32)
+            else:
+                total = tl.dot(a, tl.trans(b), total, input_precision="ieee")  # not TF32
+    elif PAIR != "none":
+        if ALL_PAIRS:
+            queries, keys = queries[:, None], keys[None, :]
         parts = tl.expand_dims(tl.zeros_like(total), -1) + tl.zeros((DEPTH,), total.dtype)
         for start in range(0, d, DEPTH):
             a = load_features(queries, start, d, DEPTH, total.dtype, EVEN)
@@ -51,30 +64,4 @@ def add_pairs(
                 a, b = tl.abs(a - b), tl.load(weight + features, mask=features < d, other=0.0)
             parts = tl.fma(tl.broadcast(a, parts)[0], tl.broadcast(b, parts)[0], parts)
         total = total - tl.sum(parts, -1) if PAIR == "l2" else total + tl.sum(parts, -1)
-    return total
-
-
-@triton.jit
-def add_pair_tile(
-    total: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    weight: tl.tensor,
-    d: tl.tensor,
-    PAIR: tl.constexpr,
-    DEPTH: tl.constexpr,
-    EVEN: tl.constexpr,
-) -> tl.tensor:
-    """`add_pairs` of every query with every key, for two vectors of pointers."""
-    if PAIR == "dot" and total.dtype == tl.float32 and DEPTH >= 16:
-        for start in range(0, d, DEPTH):
-            a = load_features(queries, start, d, DEPTH, tl.float32, EVEN)
-            b = load_features(keys, start, d, DEPTH, tl.float32, EVEN)
-            if _INTERPRETED:  # NumPy's order of summation depends on the place: round it away
-                wide = tl.dot(a.to(tl.float64), tl.trans(b).to(tl.float64), out_dtype=tl.float64)
-                total = (total + wide).to(tl.float32)
-            else:
-                total = tl.dot(a, tl.trans(b), total, input_precision="ieee")  # not TF32
-    else:
-        total = add_pairs(total, queries[:, None], keys[None, :], weight, d, PAIR, DEPTH, EVEN)
     return total

@@ -3,48 +3,33 @@
 It takes any pair, dtype, mask and k, and sparse features, and uses no tensor cores.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..csr import CSR
-from .best import (
-    Lists,
-    beats,
-    empty_order,
-    entry,
-    insert,
-    merge,
-    new_lists,
-    scale_of,
-    store_results,
-    to_order,
-)
-from .csr import Panel, Rows, panel_of, panel_products, rows_of
-from .job import MAX_KEPT, Chunk, Job, Queries, Tensors, eligible, key_range, locate
+from .best import Lists, beats, empty_order, entry, insert, merge, store_results, to_order
+from .csr import Panel, Rows, panel_products
+from .job import MAX_KEPT, Job, Tensors, eligible, key_range, locate, scale_of
 from .launch import INTERPRETED, Index, Size, kernel
-from .pairs import add_pair_tile
+from .pairs import add_pairs
 from .tuning import Tile
 
 
 @triton.jit
 def _apply_mask(
-    job: Tensors,
-    queries: Queries,
-    ranks: tl.tensor,
-    allowed: tl.tensor,
-    entries: tl.tensor,
-    scale: tl.tensor,
+    ranks: tl.tensor, allowed: tl.tensor, entries: tl.tensor, scale: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     mask = tl.load(entries, mask=allowed, other=0)
-    if job.mask.dtype.element_ty == tl.int1:
+    if entries.dtype.element_ty == tl.int1:
         allowed &= mask != 0
     else:
         if mask.dtype != tl.float64:
             mask = mask.to(tl.float32)
         allowed &= mask != -float("inf")
-        ranks = scale_of(job, queries, scale) * ranks + mask.to(ranks.dtype)
+        ranks = scale * ranks + mask.to(ranks.dtype)
     return ranks, allowed
 
 
@@ -115,7 +100,7 @@ def scan_kernel(
                 keys = first_key + tl.minimum(cols, m - 1)
                 ranks = tl.zeros((ROWS, COLS), FLOAT)
                 key_rows = job.key + keys * d
-                ranks = add_pair_tile(ranks, query_rows, key_rows, job.weight, d, PAIR, DEPTH, EVEN)
+                ranks = add_pairs(ranks, query_rows, key_rows, job.weight, d, PAIR, DEPTH, EVEN)
                 if csr is not None:
                     ranks = panel_products(csr, queries.at, panel, first_col // COLS, COLS)
                 if job.key_bias is not None:
@@ -123,12 +108,13 @@ def scan_kernel(
                 allowed = eligible(queries, cols[None, :], exclude_self) & active[:, None]
                 if job.mask is not None:
                     entries = mask_rows[:, None] + cols[None, :].to(tl.int64) * mask_key_stride
-                    ranks, allowed = _apply_mask(job, queries, ranks, allowed, entries, scale)
+                    factor = scale_of(job, queries, scale)
+                    ranks, allowed = _apply_mask(ranks, allowed, entries, factor)
                 orders = to_order(ranks)
                 if ROUNDS:
                     allowed &= beats(ceiling, ceiling_col, orders, cols[None, :])
                 orders = tl.where(allowed, orders, empty)
-                best, best_cols = insert(best, best_cols, orders, cols[None, :], wanted, empty)
+                best, best_cols = insert(best, best_cols, orders, cols[None, :], wanted)
         if ROUNDS:
             ceiling, ceiling_col = entry(best, KEPT - 1), entry(best_cols, KEPT - 1)
         if lists is None:
@@ -159,7 +145,7 @@ def tile_of(job: Job) -> Tile:
 
 def scan(
     job: Job,
-    chunk: Chunk,
+    chunk: range,
     lists: Lists | None = None,
     splits: int = 1,
     counts: Tensor | None = None,
@@ -169,35 +155,20 @@ def scan(
 
     Writes the results, or with `lists`, the best k of each of `splits` shares of the keys.
     """
-    tile = tile_of(job)
-    job.launch(
-        scan_kernel,
-        (chunk.size // tile.rows, splits),
-        lists=lists,
-        capacity=0 if lists is None else lists.cols.shape[1],
-        counts=counts,
-        limit=limit,
-        start=chunk.start,
-        ROUNDS=job.k > MAX_KEPT,
-        maxnreg=255,  # or ptxas spills a few registers to fit one more block
-        **tile.options(),
-    )
+    capacity = 0 if lists is None else lists.cols.shape[1]
+    args: dict[str, Any] = {"lists": lists, "capacity": capacity, "counts": counts, "limit": limit}
+    args["maxnreg"] = 255  # or ptxas spills a few registers to fit one more block
+    job.launch(scan_kernel, chunk, tile_of(job), splits, ROUNDS=job.k > MAX_KEPT, **args)
 
 
 def scan_exactly(job: Job) -> None:
     rows = tile_of(job).rows
     job.tile_by(max(rows, job.tuning.merge.rows))
-    splits, everything = job.splits(rows), Chunk(0, job.slots)
+    splits, everything = job.splits(rows), range(job.slots)
     ragged = job.tensors.spans is not None and 2 * job.s >= job.m  # mostly short spans
     if splits == 1 or ragged or job.k > MAX_KEPT:
         scan(job, everything)
         return
-    lists = new_lists(job, job.slots, splits * job.k)
+    lists = Lists.new(job, job.slots, splits * job.k)
     scan(job, everything, lists, splits)
     merge(job, everything, lists, splits * job.k)
-
-
-def scan_csr(job: Job, query: CSR, key: CSR) -> None:
-    """`scan_exactly` on sparse features. The job has one head, and no dense features."""
-    job.args |= {"csr": rows_of(query), "panel": panel_of(key, job.tuning.scan_csr.cols)}
-    scan_exactly(job)

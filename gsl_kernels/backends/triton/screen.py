@@ -18,15 +18,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ..contracts import Selection
-from .best import Lists, from_order, merge, new_lists, to_order
-from .job import MAX_KEPT, Chunk, Job, Queries, Tensors, eligible, key_range, locate, within
+from .best import Lists, from_order, merge, to_order
+from .job import MAX_KEPT, Job, Queries, Tensors, eligible, key_range, locate, within
 from .launch import INTERPRETED, Index, Size, cdiv, kernel, power_of_two, round_up
 from .operands import EXTRA, MAX_FEATURES, Operands, bytes_per_slot, prepare_keys, prepare_queries
 from .pairs import add_pairs
 from .scan import scan, tile_of
 from .tuning import Tile
-
-_INTERPRETED = tl.constexpr(INTERPRETED)
 
 
 class Hits(NamedTuple):
@@ -60,7 +58,7 @@ def _bounds(
     """
     DEPTH: tl.constexpr = queries.shape[1]
     key_extras = _load_rows(operands.key_extras + base * EXTRA, keys, EXTRA, EXTRA)
-    if _INTERPRETED:  # the interpreter multiplies bf16's bits as integers
+    if INTERPRETED:  # the interpreter multiplies bf16's bits as integers
         extras, key_extras = extras.to(tl.float32), key_extras.to(tl.float32)
     total = tl.dot(extras, tl.trans(key_extras))
     if WHOLE:
@@ -194,7 +192,7 @@ def _pack(flags: tl.tensor) -> tl.tensor:
 @triton.jit
 def _store_in_place(pointers: tl.tensor, words: tl.tensor, mask: tl.tensor) -> None:
     """`tl.store`, without first passing all three through shared memory to coalesce them."""
-    if _INTERPRETED:
+    if INTERPRETED:
         tl.store(pointers, words, mask=mask)
     else:
         tl.inline_asm_elementwise(
@@ -337,11 +335,12 @@ def can_screen(selection: Selection) -> bool:
     return bounded and fits and query.dtype != torch.float64
 
 
-def _products(tile: Tile, width: int) -> dict[str, Any]:
-    """A screening kernel's options. Queries stay in shared memory if one step holds them whole."""
-    if width <= tile.depth:
-        return tile._replace(depth=width).options() | {"WHOLE": True}
-    return tile._replace(depth=64, stages=3).options() | {"WHOLE": False}
+def _multiply(job: Job, function: Any, chunk: range, tile: Tile, splits: int) -> None:
+    """Launches either pass. Queries stay in shared memory if one step holds them whole."""
+    width = job.args["width"]
+    whole = width <= tile.depth
+    tile = tile._replace(depth=width) if whole else tile._replace(depth=64, stages=3)
+    job.launch(function, chunk, tile, splits, WHOLE=whole)
 
 
 class Screen:
@@ -365,7 +364,7 @@ class Screen:
 
         prepare_keys(job, size)
         words = job.scratch(torch.int64, size, self.hit_splits, self.capacity)
-        self.lists = new_lists(job, size, self.capacity)
+        self.lists = Lists.new(job, size, self.capacity)
         self.counts = job.scratch(torch.int32, size)
         job.args |= {
             "bins": job.scratch(torch.float32, size, bins),
@@ -378,20 +377,15 @@ class Screen:
             "stride": self.stride,
         }
 
-    def find_candidates(self, chunk: Chunk) -> Tensor:
+    def find_candidates(self, chunk: range) -> Tensor:
         """Fills the lists, and returns how many candidates each query has, or more than fit."""
-        job, tuning, width = self.job, self.job.tuning, self.job.args["width"]
-
-        def run(function: Any, splits: int, options: dict[str, Any]) -> None:
-            grid = (chunk.size // options["ROWS"], splits)
-            job.launch(function, grid, start=chunk.start, **options)
-
+        job, tuning = self.job, self.job.tuning
         prepare_queries(job, chunk)
-        run(bins_kernel, self.bin_splits, _products(tuning.bins, width))
-        run(threshold_kernel, 1, tuning.threshold._replace(cols=self.bin_count).options())
-        run(hits_kernel, self.hit_splits, _products(tuning.hits, width))
-        run(expand_kernel, self.hit_splits, tuning.expand.options())
-        run(rescore_kernel, 1, tuning.rescore.narrowed(job.d).options())
+        _multiply(job, bins_kernel, chunk, tuning.bins, self.bin_splits)
+        job.launch(threshold_kernel, chunk, tuning.threshold._replace(cols=self.bin_count))
+        _multiply(job, hits_kernel, chunk, tuning.hits, self.hit_splits)
+        job.launch(expand_kernel, chunk, tuning.expand, self.hit_splits)
+        job.launch(rescore_kernel, chunk, tuning.rescore.narrowed(job.d))
         return self.counts
 
 

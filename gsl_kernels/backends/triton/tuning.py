@@ -1,11 +1,9 @@
 """Tile shapes and the sizes at which one kernel takes over from another.
 
 None of it affects a result. The values follow from register and shared-memory budgets;
-`bench/gpu.py` times the alternatives in `CANDIDATES`.
+`bench/gpu.py` times some alternatives.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
@@ -92,41 +90,10 @@ INTERPRETER = Tuning(
 )
 """The interpreter's time goes by operations, not elements."""
 
-CANDIDATES: dict[str, list[Tile] | list[int]] = {
-    "hits": [
-        Tile(128, 128, 128, 4, 2),
-        Tile(128, 64, 128, 4, 3),
-        Tile(128, 64, 128, 4, 2),
-        Tile(128, 128, 128, 8, 2),
-        Tile(256, 128, 128, 8, 3),
-        Tile(256, 64, 128, 8, 2),
-    ],
-    "bins": [Tile(128, 64, 128, 4, 3), Tile(128, 64, 128, 8, 3), Tile(256, 64, 128, 8, 3)],
-    "rescore": [Tile(1, 32, 64, 2), Tile(1, 32, 128, 4)],
-    "sample_cost": [64, 256, 1024],
-    "sweep": [Tile(32, 32, 32, 4), Tile(32, 32, 32, 8), Tile(64, 32, 32, 8)],
-}
-
-_forced: list[Tuning] = []
-
-
-@contextmanager
-def forced(tuning: Tuning) -> Iterator[None]:
-    """Uses `tuning` on every device and thread, for tests and benchmarks."""
-    _forced.append(tuning)
-    try:
-        yield
-    finally:
-        _forced.pop()
-
 
 @cache
-def _default(device: torch.device) -> Tuning:
+def tuning_for(device: torch.device) -> Tuning:
     if device.type != "cuda":
         return INTERPRETER
     gpu = torch.cuda.get_device_properties(device)
     return (HOPPER if gpu.major == 9 else AMPERE)._replace(processors=gpu.multi_processor_count)
-
-
-def tuning_for(device: torch.device) -> Tuning:
-    return _forced[-1] if _forced else _default(device)

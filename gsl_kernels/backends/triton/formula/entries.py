@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ..csr import Panel, Rows, panel_products
-from ..pairs import add_pair_tile
+from ..pairs import add_pairs
 from .window import Window, edges_in
 
 
@@ -39,7 +39,7 @@ def pair(
 ) -> tl.tensor:
     total = tl.zeros(window.live.shape, window.zero.dtype)
     queries, keys = query + window.rows * d, key + window.cols * d
-    return add_pair_tile(total, queries, keys, weight, d, PAIR, DEPTH, EVEN)
+    return add_pairs(total, queries, keys, weight, d, PAIR, DEPTH, EVEN)
 
 
 @triton.jit

@@ -18,18 +18,13 @@ from .window import Window, edges_in
 
 
 @triton.jit
-def _live(window: Window, a: tl.tensor) -> tl.tensor:
-    return tl.where(window.live, a, 0)
-
-
-@triton.jit
 def _add_row_sums(out: tl.tensor, tile: tl.tensor, wanted: tl.tensor) -> None:
     tl.atomic_add(out, tl.sum(tile, 1).to(out.dtype.element_ty), mask=wanted, sem="relaxed")
 
 
 @triton.jit
 def total(window: Window, a: tl.tensor, b: tl.tensor, out: tl.tensor) -> None:
-    _add_row_sums(out + window.rows, _live(window, mul(window, a, b)), window.active)
+    _add_row_sums(out + window.rows, tl.where(window.live, mul(window, a, b), 0), window.active)
 
 
 @triton.jit
@@ -83,7 +78,7 @@ def product(
     DEPTH: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    a = _live(window, a)
+    a = tl.where(window.live, a, 0)
     MATRIX: tl.constexpr = TERM == "copy" and a.dtype == tl.float32
     if not MATRIX:
         _stage(window, a)
@@ -104,7 +99,7 @@ def product(
 @triton.jit
 def sparse_copy(window: Window, a: tl.tensor, out: tl.tensor, query: Rows, panel: Panel) -> None:
     COLS: tl.constexpr = window.cols.shape[0]
-    a = _live(window, a)
+    a = tl.where(window.live, a, 0)
     first, last, longest = extent(query.ptr, window.rows, window.active)
     for place in range(longest):
         live = first + place < last
@@ -117,7 +112,7 @@ def sparse_copy(window: Window, a: tl.tensor, out: tl.tensor, query: Rows, panel
 def sample(
     window: Window, a: tl.tensor, out: tl.tensor, ptr: tl.tensor, cols: tl.tensor, order: tl.tensor
 ) -> None:
-    a = _live(window, a)
+    a = tl.where(window.live, a, 0)
     first, last, longest = edges_in(window, ptr, cols)
     for done in range(longest):
         at, live = (first + done)[:, None], (first + done < last)[:, None]

@@ -6,7 +6,7 @@ Sizes and numbers are the kernel's arguments, so another ε, seed or dropout rat
 import linecache
 from functools import cache
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton.language as tl
 
@@ -21,53 +21,34 @@ def sweep_kernel(
 ):
     band = band_of(reach, n, m, ROWS, COLS)
     for start in range(band.low, band.high, band.stride):
-        window = window_of(band, start, m, stage, stage.dtype.element_ty, COLS)
+        window = window_of(band, start, m, stage, COLS)
         {steps}
 """
 
-
-class Fixed(NamedTuple):
-    """An operand that is written into the kernel."""
-
-    value: str | int | bool | None
+Call = tuple[str, tuple[int, ...], list[Any]]
+"""A step: its function in `entries` or `outputs`, its args and its operands."""
 
 
-class Call(NamedTuple):
-    """A step, as a function of `entries` or `outputs`."""
-
-    function: str
-    args: tuple[int, ...]
-    operands: tuple[Fixed | bool, ...]
-    """For one that is not fixed: whether it is a float."""
-
-
-def bind(function: str, args: tuple[int, ...], operands: list[Any], values: list[Any]) -> Call:
-    """The call. Adds the operands that are the kernel's arguments to `values`."""
-    values += [x for x in operands if not isinstance(x, Fixed)]
-    kinds = (x if isinstance(x, Fixed) else isinstance(x, float) for x in operands)
-    return Call(function, args, tuple(kinds))
-
-
-def write(calls: tuple[Call, ...]) -> str:
-    """The source of a kernel whose arguments `x0`, `x1`, ... are the values from `bind`."""
-    parameters, steps = list[str](), list[str]()
-    for i, call in enumerate(calls):
-        given = ["window", *(f"v{arg}" for arg in call.args)]
-        for operand in call.operands:
-            if isinstance(operand, Fixed):
+def kernel_for(calls: list[Call]) -> tuple[Any, dict[str, Any]]:
+    """The kernel, and its arguments: the operands, but for each `tl.constexpr`, which it holds."""
+    arguments, steps = dict[str, Any](), []
+    for i, (function, args, operands) in enumerate(calls):
+        given = ["window", *(f"v{arg}" for arg in args)]
+        for operand in operands:
+            if isinstance(operand, tl.constexpr):
                 given.append(repr(operand.value))
             else:
-                given.append(f"x{len(parameters)}")
-                parameters.append(given[-1] + ": tl.float64" * operand)
-        text = f"({', '.join(given)})"
-        is_entry = hasattr(entries, call.function)
-        steps.append((f"v{i} = entries." if is_entry else "outputs.") + call.function + text)
-    return _KERNEL.format(parameters=", ".join(parameters), steps="\n        ".join(steps))
+                given.append(f"x{len(arguments)}")
+                arguments[given[-1]] = operand
+        prefix = f"v{i} = entries" if hasattr(entries, function) else "outputs"
+        steps.append(f"{prefix}.{function}({', '.join(given)})")
+    parameters = (name + ": tl.float64" * isinstance(x, float) for name, x in arguments.items())
+    source = _KERNEL.format(parameters=", ".join(parameters), steps="\n        ".join(steps))
+    return _compile(source), arguments
 
 
 @cache
-def kernel_for(calls: tuple[Call, ...]) -> Any:
-    source = write(calls)
+def _compile(source: str) -> Any:
     name = f"<sweep {sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[name] = len(source), None, source.splitlines(True), name  # Triton reads it
     scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "Index": Index}

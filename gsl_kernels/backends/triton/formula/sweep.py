@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from triton.language import constexpr
 
 from ...contracts import SweepJob
 from ...csr import sparse_sides
@@ -11,7 +11,7 @@ from ...opcodes import OUTPUTS, PAIRS, PRODUCTS, Step
 from ..csr import Panel, panel_of, rows_of
 from ..launch import cdiv, launch
 from ..tuning import Tuning, tuning_for
-from .source import Fixed, bind, kernel_for
+from .source import kernel_for
 
 _FUNCTIONS = {
     **{"row_id": "row", "col_id": "col", "sum": "total"},
@@ -21,42 +21,33 @@ _FUNCTIONS = {
 """For the opcodes whose function has another name."""
 
 
-class _Operands:
-    """What each step's function takes, after the window, its args and its result."""
-
-    def __init__(self, job: SweepJob, tuning: Tuning) -> None:
-        self.job, self.tile, self.lanes = job, tuning.sweep, tuning.sweep_lanes
-        self.panels: dict[tuple[int, ...], Panel] = {}
-
-    def __call__(self, step: Step) -> list[Any]:
-        op, data = step.op, [self.job.tensors[i] for i in step.data]
-        if op in ("number", "add", "kept"):
-            return [Fixed(1) if step.number == 1 else float(step.number)]
-        if op in ("dot", "l2", "l1"):
-            return self._pair(op, data)
-        if op in PRODUCTS:
-            x, own, depth = data[0], data[-1], max(self.tile.narrowed(data[0].shape[1]).depth, 16)
-            return [x, own, x.shape[1], Fixed(op), Fixed(depth), Fixed(self.lanes)]
-        if op in ("sparse_dot", "sparse_copy"):
-            (query, key), key_tensors = sparse_sides(data, step.number), step.data[3:]
-            if key_tensors not in self.panels:
-                self.panels[key_tensors] = panel_of(key, self.tile.cols)
-            return [rows_of(query), self.panels[key_tensors]]
-        if op in ("edges", "sample"):
-            weight, ptr, col, order, *_ = data
-            return [ptr, col, order] if op == "sample" else [weight, ptr, col, order]
-        if op in ("columns", "values"):
-            return [data[1], data[1].clone()]
-        return [*data, float(len(data[0]))] if op == "matrix" else data
-
-    def _pair(self, op: str, data: list[Tensor]) -> list[Any]:
-        """Features are added one by one, so the bits do not depend on a kernel's layouts."""
-        d = data[0].shape[1]
-        # With one feature, the compiler would fold the next step's addition into a matrix product.
-        matrix = op == "dot" and self.job.dtype == torch.float32 and d > 4
-        depth = 16 if matrix else self.lanes
-        weight = data[2] if op == "l1" else Fixed(None)
-        return [*data[:2], weight, d, Fixed(op), Fixed(depth), Fixed(d % depth == 0)]
+def _operands(
+    step: Step, job: SweepJob, tuning: Tuning, panels: dict[tuple[int, ...], Panel]
+) -> list[Any]:
+    """What a step's function takes, after the window, its args and its result."""
+    op, data = step.op, [job.tensors[i] for i in step.data]
+    if op in ("number", "add", "kept"):
+        return [constexpr(1) if step.number == 1 else float(step.number)]
+    if op in ("dot", "l2", "l1"):
+        # Features are added one by one, so the bits do not depend on a kernel's layouts. With one
+        # feature, the compiler would fold the next step's addition into a matrix product.
+        d, weight = data[0].shape[1], data[2] if op == "l1" else constexpr(None)
+        depth = 16 if op == "dot" and job.dtype == torch.float32 and d > 4 else tuning.sweep_lanes
+        return [*data[:2], weight, d, constexpr(op), constexpr(depth), constexpr(d % depth == 0)]
+    if op in PRODUCTS:
+        x, own, depth = data[0], data[-1], max(tuning.sweep.narrowed(data[0].shape[1]).depth, 16)
+        return [x, own, x.shape[1], constexpr(op), constexpr(depth), constexpr(tuning.sweep_lanes)]
+    if op in ("sparse_dot", "sparse_copy"):
+        (query, key), key_tensors = sparse_sides(data, step.number), step.data[3:]
+        if key_tensors not in panels:
+            panels[key_tensors] = panel_of(key, tuning.sweep.cols)
+        return [rows_of(query), panels[key_tensors]]
+    if op in ("edges", "sample"):
+        weights, ptr, col, order, *_ = data
+        return [ptr, col, order] if op == "sample" else [weights, ptr, col, order]
+    if op in ("columns", "values"):
+        return [data[1], data[1].clone()]
+    return [*data, float(len(data[0]))] if op == "matrix" else data
 
 
 def _splits(job: SweepJob, bands: int, tuning: Tuning) -> int:
@@ -73,15 +64,16 @@ def sweep(job: SweepJob) -> None:
     tile = tuning.sweep
     if sum(step.op in PAIRS + PRODUCTS for step in job.program) > 4:
         tile = tile._replace(depth=16, warps=max(tile.warps, 8))  # or so many tiles would spill
-    operands, calls, values = _Operands(job, tuning._replace(sweep=tile)), [], list[Any]()
+    tuning, calls, panels = tuning._replace(sweep=tile), [], dict[tuple[int, ...], Panel]()
     for step in job.program:
-        given = [next(results), *operands(step)] if step.op in OUTPUTS else operands(step)
-        calls.append(bind(_FUNCTIONS.get(step.op, step.op), step.args, given, values))
+        result = [next(results)] if step.op in OUTPUTS else []
+        operands = result + _operands(step, job, tuning, panels)
+        calls.append((_FUNCTIONS.get(step.op, step.op), step.args, operands))
     bands = cdiv(n, tile.rows)
     splits = _splits(job, bands, tuning)
     staged = any(step.op in PRODUCTS for step in job.program)
     stage_size = bands * splits * tile.rows * tile.cols if staged else 0
     stage = job.outputs[0].new_empty(stage_size, dtype=job.dtype)
-    args: dict[str, Any] = {f"x{i}": x for i, x in enumerate(values)} | tile.options()
+    function, args = kernel_for(calls)
     args |= {"reach": job.reach, "stage": stage, "n": n, "m": m, "maxnreg": 255}
-    launch(kernel_for(tuple(calls)), (bands, splits), device, **args)
+    launch(function, (bands, splits), device, **args, **tile.options())

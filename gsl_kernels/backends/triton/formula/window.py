@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..csr import extent, search
+from ..csr import Extent, extent, search
+from ..launch import Index
 
 
 class Band(NamedTuple):
@@ -38,9 +39,7 @@ class Window(NamedTuple):
 
 
 @triton.jit
-def band_of(
-    reach: tl.tensor, n: tl.tensor, m: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr
-) -> Band:
+def band_of(reach: tl.tensor, n: Index, m: Index, ROWS: tl.constexpr, COLS: tl.constexpr) -> Band:
     """The programs along axis 1 of the grid take turns at the same rows' windows."""
     own = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     rows = tl.minimum(own, n - 1)
@@ -56,14 +55,7 @@ def band_of(
 
 
 @triton.jit
-def window_of(
-    band: Band,
-    start: tl.tensor,
-    m: tl.tensor,
-    stage: tl.tensor,
-    FLOAT: tl.constexpr,
-    COLS: tl.constexpr,
-) -> Window:
+def window_of(band: Band, start: Index, m: Index, stage: tl.tensor, COLS: tl.constexpr) -> Window:
     start += tl.zeros((), tl.int64)
     places = tl.arange(0, COLS)
     first, last = (band.first - start).to(tl.int32), (band.last - start).to(tl.int32)
@@ -72,15 +64,13 @@ def window_of(
     program = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
     stage += program * (band.rows.shape[0] * COLS)
     cols = tl.minimum(start + places, m - 1)
-    return Window(band.rows, cols, start, live, active, tl.zeros((), FLOAT), stage)
+    return Window(band.rows, cols, start, live, active, tl.zeros((), stage.dtype.element_ty), stage)
 
 
 @triton.jit
-def edges_in(
-    window: Window, ptr: tl.tensor, col: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """`csr.extent` of the edges that lie in the window."""
-    first, last, longest = extent(ptr, window.rows, window.active)
-    first = search(col, first, last, window.start, longest)
-    last = search(col, first, last, window.start + window.cols.shape[0], longest)
-    return first, last, tl.max(last - first)
+def edges_in(window: Window, ptr: tl.tensor, col: tl.tensor) -> Extent:
+    """The edges that lie in the window."""
+    edges = extent(ptr, window.rows, window.active)
+    first = search(col, edges, window.start)
+    last = search(col, edges, window.start + window.cols.shape[0])
+    return Extent(first, last, tl.max(last - first))
