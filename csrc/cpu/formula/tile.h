@@ -62,27 +62,16 @@ GSL_INLINE Bits mix(Bits x) {
   return x ^ (x >> 16);
 }
 
-// a·b, and 0 if either is 0, even against NaN.
-template <class V>
-GSL_INLINE V absorbing_product(V a, V b) {
-#if defined(__AVX512F__)
-  if constexpr (sizeof(Lane<V>) == 4) {
-    const __mmask16 on = _mm512_cmp_ps_mask(a, V{}, _CMP_NEQ_UQ);
-    return _mm512_maskz_mul_ps(_mm512_mask_cmp_ps_mask(on, b, V{}, _CMP_NEQ_UQ), a, b);
-  }
-#endif
-  return (a != 0) & (b != 0) ? a * b : V{};
-}
-
-// What is known of a product's first factor, which may spare it the checks above.
+// `mul` gives 0 if either factor is 0, even against NaN. What is known of its first factor may
+// spare it those checks.
 enum class Factor { kAny, kMask /* 0 or 1 */, kOrdinary /* neither 0 nor infinite nor NaN */ };
 
-// Calls `use` with the absorbing product, in its cheapest form for such a first factor.
+// Calls `use` with that product, in its cheapest form for such a first factor.
 template <class V, class Use>
 GSL_INLINE void with_product(Factor first, Use use) {
   if (first == Factor::kMask) return use([](V a, V b) { return a != 0 ? b : V{}; });
   if (first == Factor::kOrdinary) return use([](V a, V b) { return a * b; });
-  use([](V a, V b) { return absorbing_product(a, b); });
+  use([](V a, V b) { return (a != 0) & (b != 0) ? a * b : V{}; });
 }
 
 template <class T, class Compute>

@@ -13,7 +13,6 @@ namespace gsl::cpu::GSL_ISA {
 
 constexpr int kBlock = 96;                             // keys in a block
 constexpr int kTileGroups = kRegisters == 32 ? 4 : 2;  // groups of queries in a tile
-constexpr int64_t kDepth = 512;                        // features in a pass, to stay in cache
 
 constexpr int kWidest = 6;  // the most rows of kTileGroups vectors that fit in registers
 
@@ -130,30 +129,16 @@ __attribute__((noinline)) void score_tiles(const Block<typename Adder::Word> blo
                                            const Finish finish = {}) {
   using Word = typename Adder::Word;
   constexpr int Keys = Groups == 1 ? 8 : kRegisters == 16 && Adder::kNeedsSpareRegister ? 4 : 6;
-  int64_t begin = 0;
-  do {
-    const int64_t end = std::min(block.dim, begin + kDepth);
-    for (int64_t j = 0; j < block.keys; j += Keys) {
-      const Word* key[Keys];
-      const Word* ahead = tile_keys(block, j, key);
-      Vec<Word> sum[Keys][Groups];
-      for_tile(sum, [&](auto& own, int r, int g) __attribute__((always_inline)) {
-        own = begin ? block.out[g * kBlock + j + r] : add.start();
-      });
-      add_features(block, key, ahead, begin, end, sum, add);
-      const auto write = [&](auto convert) __attribute__((always_inline)) {
-        for_tile(sum, [&](auto& own, int r, int g) __attribute__((always_inline)) {
-          block.out[g * kBlock + j + r] = convert(own, g, j + r);
-        });
-      };
-      if (std::is_same_v<Finish, KeepSum> || end == block.dim) {
-        write(finish);
-      } else {
-        write(KeepSum());
-      }
-    }
-    begin = end;
-  } while (begin < block.dim);
+  for (int64_t j = 0; j < block.keys; j += Keys) {
+    const Word* key[Keys];
+    const Word* ahead = tile_keys(block, j, key);
+    Vec<Word> sum[Keys][Groups];
+    for_tile(sum, [&](auto& own, int, int) __attribute__((always_inline)) { own = add.start(); });
+    add_features(block, key, ahead, 0, block.dim, sum, add);
+    for_tile(sum, [&](auto& own, int r, int g) __attribute__((always_inline)) {
+      block.out[g * kBlock + j + r] = finish(own, g, j + r);
+    });
+  }
 }
 
 // Calls `use(groups, part)` on parts of a block whose number of groups is a compile-time constant.

@@ -26,9 +26,8 @@ class FloatScreen final : public ExactScorer<double> {
     inner.scale = inner.slope = 1;
     inner.values = values_.reserve(job.heads * job.queries * keep);
     inner.indices = indices_.reserve(job.heads * job.queries * keep);
+    usable = std::max(longest_query_, longest_key_) <= kLongest;
   }
-
-  bool usable() const { return std::max(longest_query_, longest_key_) <= kLongest; }
 
   // Takes its candidates from the results of `inner`, not from `best`.
   uint32_t settle(const Group<double>& group, Best<double>& best, Slot<double>* slots,
@@ -90,7 +89,7 @@ inline bool screen_in_float32(Scheduler<double>& scheduler,
                               void (*select_floats)(const SelectJob&, const Runtime&)) {
   if (!scheduler.tuning.screen_pays(scheduler.job.k + 2)) return false;
   const FloatScreen screen(scheduler.job, scheduler.runtime);
-  if (!screen.usable()) return false;
+  if (!screen.usable) return false;
   scheduler.job.record(Route::kFloat32Screen);
   select_floats(screen.inner, scheduler.runtime);
   scheduler.scan_all(screen, /*symmetric=*/false);

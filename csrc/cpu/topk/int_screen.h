@@ -70,9 +70,6 @@ class IntScreen final : public Scorer<float> {
     }
   }
 
-  // False if some row is not finite, or is too long for the bounds.
-  bool usable() const { return usable_; }
-
   // The most candidates that a settled row has needed so far.
   int64_t deepest() const { return deepest_; }
 
@@ -208,7 +205,7 @@ class IntScreen final : public Scorer<float> {
           products = Math::fma(centred, get(centre), products);
         });
         const float squared = sum_lanes(squares), length = std::max(std::sqrt(squared), kShortest);
-        if (!(length <= kLongest)) usable_ = false;
+        if (!(length <= kLongest)) usable = false;  // not finite, or too long for the bounds
         to.length[i] = length;
         to.bias[i] = job.pair == Pair::kL2 ? -squared * (1 - 2 * rounding_) : sum_lanes(products);
         const Rounding rounding =
@@ -275,7 +272,6 @@ class IntScreen final : public Scorer<float> {
   Buffer<Norms> norms_;
   Quantised keys_, own_queries_;
   const Quantised* queries_;
-  std::atomic<bool> usable_{true};
   std::atomic<float> residual_{0};
   mutable std::atomic<int64_t> deepest_{0};
 };
@@ -285,7 +281,7 @@ inline bool screen_in_int16(Scheduler<float>& scheduler) {
   const Tuning<float>& tuning = scheduler.tuning;
   if (!tuning.screen_pays(tuning.int16_keep())) return false;
   const IntScreen<Int16> screen(scheduler.job, scheduler.runtime, tuning.int16_keep());
-  if (!screen.usable()) return false;
+  if (!screen.usable) return false;
   if (tuning.probe_pays() && scheduler.probe(screen) > kProbed / 4) return false;
   scheduler.job.record(Route::kInt16Screen);
   scheduler.scan_all(screen);
@@ -298,7 +294,7 @@ inline bool screen_in_int8([[maybe_unused]] Scheduler<float>& scheduler) {
   const int64_t most = scheduler.tuning.int8_keep(), k = scheduler.job.k;
   if (!most) return false;
   IntScreen<Int8> screen(scheduler.job, scheduler.runtime, most);
-  if (!screen.usable() || scheduler.probe(screen) > 0) return false;
+  if (!screen.usable || scheduler.probe(screen) > 0) return false;
   screen.keep = std::min(most, screen.deepest() + (screen.deepest() - k) / 5 + 3);
   scheduler.job.record(Route::kInt8Screen);
   scheduler.scan_all(screen);

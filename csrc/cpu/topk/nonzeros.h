@@ -16,12 +16,10 @@ class NonzerosScorer final : public Scorer<T> {
   NonzerosScorer(const SelectJob& job, const Runtime& runtime)
       : Scorer<T>(job, job.dim + 1, job.k) {
     measure(job.query, job.heads * job.queries, runtime, query_squares_);
-    if (usable_ && job.pair == Pair::kL2)
+    if (this->usable && job.pair == Pair::kL2)
       measure(job.key, job.key_heads * job.keys, runtime, key_squares_);
-    if (usable_) usable_ = list_nonzeros(job.key_heads * job.keys, job.dim, runtime);
+    if (this->usable) this->usable = list_nonzeros(job.key_heads * job.keys, job.dim, runtime);
   }
-
-  bool usable() const { return usable_; }
 
   void pack(const Group<T>& group, Vec<T>* panel) const override {
     const SelectJob& job = this->job;
@@ -97,7 +95,7 @@ class NonzerosScorer final : public Scorer<T> {
     const T whole = T(1.5) / std::numeric_limits<T>::epsilon();  // adding it rounds to integers
     squares.reserve(rows);
     parallel_ranges(runtime, rows, 20 + dim / 4.0, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end && usable_; ++i) {
+      for (int64_t i = begin; i < end && this->usable; ++i) {
         Vec<T> sum{}, fractions{};
         along_row<T>(dim, [&](int64_t, auto get, auto) {
           const Vec<T> x = get(static_cast<const T*>(matrix) + i * dim);
@@ -106,7 +104,7 @@ class NonzerosScorer final : public Scorer<T> {
         });
         squares[i] = sum_lanes(sum);
         const bool exact = squares[i] < 0x1p22 && sum_lanes(fractions) == 0;
-        if (!(l2 ? exact : squares[i] < kInfinity<T>)) usable_ = false;
+        if (!(l2 ? exact : squares[i] < kInfinity<T>)) this->usable = false;
       }
     });
   }
@@ -114,14 +112,13 @@ class NonzerosScorer final : public Scorer<T> {
   Buffer<T> query_squares_, key_squares_, values_;
   Buffer<int64_t> columns_;
   std::vector<int64_t> starts_;
-  std::atomic<bool> usable_{true};
 };
 
 // Returns false if the rows turn out not to suit the scorer.
 template <class T>
 bool multiply_nonzeros(Scheduler<T>& scheduler) {
   const NonzerosScorer<T> scorer(scheduler.job, scheduler.runtime);
-  if (!scorer.usable()) return false;
+  if (!scorer.usable) return false;
   scheduler.job.record(Route::kNonzeros);
   scheduler.scan_all(scorer, /*symmetric=*/false);
   return true;

@@ -249,6 +249,7 @@ class Forest {
       const KeyIds ids{lowest, &ids_[flat(range, range.begin)]};
       scorer_.score(panel, 1, flat(range, range.begin), range.size(), scores);
       const auto ranks = [&scores](int j) -> const Vec<T>& { return scores[j]; };
+      if (!job_.exclude_self) return best.offer(ranks, range.size(), ids, live);
       return best.offer(ranks, range.size(), ids, live,
                         [&](int j) { return lane_bits(group.self != ids.ids[j]); });
     }

@@ -26,11 +26,7 @@ void load_mask(const SelectJob& job, const Group<T>& group, int64_t first, int k
     mask += job.mask.offsets[group.head] + first * stride;
     for (int lane = 0; lane < distinct; ++lane) {
       const auto* row = mask + job.row(group.query[lane]) * job.mask.row_stride;
-      if (stride == 1) {
-        for (int j = 0; j < keys; ++j) numbers[lane][j] = convert(row[j]);
-      } else {
-        for (int j = 0; j < keys; ++j) numbers[lane][j] = convert(row[j * stride]);
-      }
+      for (int j = 0; j < keys; ++j) numbers[lane][j] = convert(row[j * stride]);
     }
   };
   const auto same = [](auto x) { return x; };

@@ -47,6 +47,34 @@ class Scan {
   // Offers them only the keys `[begin, end)`.
   void run_on(int64_t begin, int64_t end) { run_blocks(0, size_, begin, end, 0, 1); }
 
+  // Offers group g its pair scores with `keys` keys from `first`. Overwrites them with the ranks.
+  void offer(int g, Vec<T>* scores, int64_t head_start, int32_t first, int keys) {
+    const SelectJob& job = scorer_->job;
+    const Group<T>& group = groups_[g];
+    const uint32_t live = group.live();
+    const auto ranks = [scores](int j) -> const Vec<T>& { return scores[j]; };
+    if (job.key_bias) {
+      const T* bias = static_cast<const T*>(job.key_bias) + head_start + first;
+      for (int j = 0; j < keys; ++j) scores[j] += bias[j];
+    }
+    if (job.mask) {
+      Vec<T> mask[kBlock];
+      load_mask(job, group, first, keys, mask);
+      if (job.float_mask()) {
+        const Vec<T> scale = group.scale(job);
+        for (int j = 0; j < keys; ++j) scores[j] = masked_rank(scores[j], scale, mask[j]);
+      }
+      best_[g].offer(ranks, keys, {first}, live, [&](int j) {
+        return lane_bits(group.sees(first + j) & (mask[j] != -kInfinity<T>));
+      });
+    } else if (group.sees_all(first, first + keys)) {
+      best_[g].offer(ranks, keys, {first}, live);
+    } else {
+      best_[g].offer(ranks, keys, {first}, live,
+                     [&](int j) { return lane_bits(group.sees(first + j)); });
+    }
+  }
+
   // Merges what another scan of the same queries found.
   void absorb(Scan& other) {
     for (int g = 0; g < size_; ++g) {
@@ -109,33 +137,6 @@ class Scan {
             offer(g + i, scores + i * kBlock, head_start, first, keys);
         }
       }
-    }
-  }
-
-  void offer(int g, Vec<T>* scores, int64_t head_start, int32_t first, int keys) {
-    const SelectJob& job = scorer_->job;
-    const Group<T>& group = groups_[g];
-    const uint32_t live = group.live();
-    const auto ranks = [scores](int j) -> const Vec<T>& { return scores[j]; };
-    if (job.key_bias) {
-      const T* bias = static_cast<const T*>(job.key_bias) + head_start + first;
-      for (int j = 0; j < keys; ++j) scores[j] += bias[j];
-    }
-    if (job.mask) {
-      Vec<T> mask[kBlock];
-      load_mask(job, group, first, keys, mask);
-      if (job.float_mask()) {
-        const Vec<T> scale = group.scale(job);
-        for (int j = 0; j < keys; ++j) scores[j] = masked_rank(scores[j], scale, mask[j]);
-      }
-      best_[g].offer(ranks, keys, {first}, live, [&](int j) {
-        return lane_bits(group.sees(first + j) & (mask[j] != -kInfinity<T>));
-      });
-    } else if (group.sees_all(first, first + keys)) {
-      best_[g].offer(ranks, keys, {first}, live);
-    } else {
-      best_[g].offer(ranks, keys, {first}, live,
-                     [&](int j) { return lane_bits(group.sees(first + j)); });
     }
   }
 

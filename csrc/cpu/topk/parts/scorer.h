@@ -37,9 +37,10 @@ class Scorer {
 
   static constexpr T kNoBias[kBlock] = {};
   const SelectJob& job;
-  const int64_t panel_size;     // in vectors
-  int64_t keep;                 // entries that each lane keeps: at least k
-  bool has_candidates = false;  // from elsewhere, so that a scan only calls `settle`
+  const int64_t panel_size;        // in vectors
+  int64_t keep;                    // entries that each lane keeps: at least k
+  bool has_candidates = false;     // from elsewhere, so that a scan only calls `settle`
+  std::atomic<bool> usable{true};  // false if the constructor found rows that it cannot serve
 };
 
 // The scores that define the result. Other scorers give the same bits, or rescore to get them.
