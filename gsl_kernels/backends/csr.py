@@ -39,9 +39,6 @@ class CSR(NamedTuple):
         """`[rows, 0]`: stands in for the matrix where only its rows, dtype and device matter."""
         return self.values.new_empty(self.shape[0], 0)
 
-    def to_dense(self) -> Tensor:
-        return self.values.new_zeros(self.shape).index_put_((self.rows(), self.col), self.values)
-
     def squared_norms(self) -> Tensor:
         return self.values.new_zeros(self.shape[0]).index_add(0, self.rows(), self.values.square())
 

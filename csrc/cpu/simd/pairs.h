@@ -161,13 +161,9 @@ GSL_INLINE void for_tile_shapes(Block<Word> block, Use use) {
 template <class Adder, class Finish = KeepSum>
 void score_block(const Block<typename Adder::Word>& block, const Adder& add, Finish finish = {}) {
   for_tile_shapes(block, [&](auto groups, const auto& part) {
-    if constexpr (std::is_same_v<Finish, KeepSum>) {
-      score_tiles<groups()>(part, add);
-    } else {
-      const int first = (part.out - block.out) / kBlock;
-      score_tiles<groups()>(part, add,
-                            [=](auto sum, int g, int64_t j) { return finish(sum, first + g, j); });
-    }
+    const int first = (part.out - block.out) / kBlock;
+    score_tiles<groups()>(part, add,
+                          [=](auto sum, int g, int64_t j) { return finish(sum, first + g, j); });
   });
 }
 
