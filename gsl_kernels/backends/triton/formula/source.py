@@ -32,23 +32,28 @@ Call = tuple[str, tuple[int, ...], list[Any]]
 def kernel_for(calls: list[Call]) -> tuple[Any, dict[str, Any]]:
     """The kernel, and its arguments: the operands, but for each `tl.constexpr`, which it holds."""
     arguments, steps = dict[str, Any](), []
-    for i, (function, args, operands) in enumerate(calls):
-        given = ["window", *(f"v{arg}" for arg in args)]
+    for function, args, operands in calls:
+        given = []
         for operand in operands:
             if isinstance(operand, tl.constexpr):
                 given.append(repr(operand.value))
             else:
                 given.append(f"x{len(arguments)}")
                 arguments[given[-1]] = operand
-        prefix = f"v{i} = entries" if hasattr(entries, function) else "outputs"
-        steps.append(f"{prefix}.{function}({', '.join(given)})")
-    parameters = (name + ": tl.float64" * isinstance(x, float) for name, x in arguments.items())
-    source = _KERNEL.format(parameters=", ".join(parameters), steps="\n        ".join(steps))
-    return _compile(source), arguments
+        steps.append((function, args, tuple(given)))
+    floats = tuple(isinstance(x, float) for x in arguments.values())
+    return _compile(tuple(steps), floats), arguments
 
 
 @cache
-def _compile(source: str) -> Any:
+def _compile(steps: tuple[Any, ...], floats: tuple[bool, ...]) -> Any:
+    lines = []
+    for i, (function, args, operands) in enumerate(steps):
+        prefix = f"v{i} = entries" if hasattr(entries, function) else "outputs"
+        given = ", ".join(("window", *(f"v{arg}" for arg in args), *operands))
+        lines.append(f"{prefix}.{function}({given})")
+    parameters = (f"x{i}" + ": tl.float64" * is_float for i, is_float in enumerate(floats))
+    source = _KERNEL.format(parameters=", ".join(parameters), steps="\n        ".join(lines))
     name = f"<sweep {sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[name] = len(source), None, source.splitlines(True), name  # Triton reads it
     scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "Index": Index}
