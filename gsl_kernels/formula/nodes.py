@@ -114,20 +114,16 @@ def fold(
     `done` has the results so far by the nodes' ids, so a shared node is visited once. It is a loop:
     formulas can be deeper than Python's stack, and a recursive closure would keep tensors alive.
     """
-    stack: list[tuple[Node, list[Result]]] = []  # the nodes above `node`, with their results so far
-    node, results = root, list[Result]()
+    stack = [(root, iter(root.args))]
     while id(root) not in done:
-        for arg in node.args[len(results) :]:
-            if id(arg) in done:
-                results.append(done[id(arg)])
-            else:
-                stack.append((node, results))
-                node, results = arg, []
+        node, args = stack[-1]
+        for arg in args:
+            if id(arg) not in done:
+                stack.append((arg, iter(arg.args)))
                 break
         else:
-            done[id(node)] = visit(node, results)
-            if stack:
-                node, results = stack.pop()
+            done[id(node)] = visit(node, [done[id(arg)] for arg in node.args] if node.args else [])
+            stack.pop()
     return done[id(root)]
 
 

@@ -72,7 +72,8 @@ def _run(program: Program, grid: Grid, tensors: list[Tensor]) -> Sequence[Tensor
     (n, m), like, backend, reach, col_reach = grid
     if torch.compiler.is_compiling():
         return sweep_tiles(encode(program), tensors, like, n, m, reach, backend, col_reach)
-    return run(_SweepFunction, (encode(program), like, n, m, reach, backend, col_reach, *tensors))
+    args = encode(program), like, n, m, reach, backend, col_reach, *tensors
+    return run(_SweepFunction, args, tensors)
 
 
 def _like_sweep(code: str, tensors: list[Tensor], like: Tensor, n: int, *_: Any) -> list[Tensor]:

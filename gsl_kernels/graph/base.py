@@ -96,8 +96,11 @@ class Graph(ABC):
         checks.check_vector(
             "edge_weight", edge_weight, FLOATS, edge_index.device, edge_index.shape[1]
         )
-        row = checked_index(edge_index[1], "edge_index", 0, n, False)
-        col = checked_index(edge_index[0], "edge_index", 0, m, False)
+        if sizes is not num_nodes:  # square, so one check serves both ends
+            col, row = checked_index(edge_index, "edge_index", 0, n, False).unbind()
+        else:
+            row = checked_index(edge_index[1], "edge_index", 0, n, False)
+            col = checked_index(edge_index[0], "edge_index", 0, m, False)
         weight = cast(edge_weight, accumulator(edge_weight.dtype)).clone()
         return Graph._of_edges(row, col, weight, (n, m), 2, backend)
 

@@ -81,7 +81,8 @@ def _like_sum(term: str, weight: Tensor, *args: Any) -> Tensor:
 def _sum_gradient(call: Any, grad: Tensor) -> Gradients:
     if call.term != "copy":
         raise NotImplementedError("the l2 and L1 scores have no second derivative")
-    edges, source, found = Edges(call.row, call.col), call.source, Gradients()
+    edges, source = Edges(call.row, call.col), call.source
+    found: Gradients = {}
     if "weight" in call.needs:
         query, key = (source, grad) if call.transpose else (grad, source)
         found["weight"] = edge_pairs("dot", query, key, None, *edges, call.backend)
@@ -141,7 +142,8 @@ def _like_dots(x: Tensor, vectors: Tensor) -> Tensor:
 
 
 def _dots_gradient(call: Any, grad: Tensor) -> Gradients:
-    x, vectors, found = call.x, call.vectors, Gradients()
+    x, vectors = call.x, call.vectors
+    found: Gradients = {}
     if "x" in call.needs:  # a matrix product's bits would depend on the thread count
         found["x"] = aggregate(grad, vectors, _all_edges(x, vectors), x.shape[:-1], "auto")
     if "vectors" in call.needs:

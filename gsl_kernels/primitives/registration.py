@@ -21,6 +21,7 @@ except (ImportError, AttributeError):  # this release of torch lacks one of its 
     internals = None  # type: ignore[assignment]
 
 _LIBRARY = torch.library.Library("gsl_kernels", "DEF")
+_TENSORS = (Tensor, Tensor | None, list[Tensor])
 
 F = TypeVar("F", bound=Callable[..., Any])
 Gradients = dict[str, Tensor | None]
@@ -79,27 +80,33 @@ def operator(
     """
 
     def register(kernel: F) -> F:
-        name, names = kernel.__name__, list(inspect.signature(kernel).parameters)
+        name, parameters = kernel.__name__, inspect.signature(kernel).parameters
+        names, is_tensor = list(parameters), [x.annotation in _TENSORS for x in parameters.values()]
         _LIBRARY.define(torch.library.infer_schema(kernel, mutates_args=(), op_name=name))
         _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
         op = getattr(torch.ops.gsl_kernels, name).default
         torch.library.register_fake(op, fake, lib=_LIBRARY)
         torch.library.register_vmap(op, partial(_vmap, op, names, per_head), lib=_LIBRARY)
 
-        def forward(*args: Any) -> Any:
-            plain = internals is not None and internals.is_plain_call(args)
-            return kernel(*args) if plain else op(*args)
-
-        function = None
+        function = direct = None  # the second skips the dispatcher
         if gradient is not None:
-            function = _autograd_function(kernel, forward, gradient, saves or {})
+            function = _autograd_function(name, names, is_tensor, op, gradient, saves or {})
+            direct = type(function.__name__, (function,), {"forward": staticmethod(kernel)})
             register_gradient(name, function.backward, function.setup_context)
 
         @wraps(kernel)
         def call(*args: Any) -> Any:
             if torch.compiler.is_compiling():
                 return op(*args)
-            return forward(*args) if function is None else run(function, args)
+            tensors = tuple(compress(args, is_tensor))
+            if internals is None or not internals.is_plain_call(tensors):
+                # `torch.func` can differentiate a `Function`, but not an op's own formula.
+                return op(*args) if function is None else function.apply(*args)
+            if direct is not None and torch.is_grad_enabled():
+                for x in tensors:
+                    if x is not None and x.requires_grad:
+                        return internals.apply_function(direct, args)
+            return kernel(*args)
 
         return cast(F, call)
 
@@ -123,29 +130,21 @@ def register_gradient(name: str, backward: Any, setup_context: Any) -> None:
         _LIBRARY.impl(name, refuse_tangents, key, with_keyset=True)
 
 
-def run(function: type[Function], args: Sequence[Any]) -> Any:
-    """`function.apply(*args)`, skipping autograd's overhead when no gradient is wanted.
-
-    Eager calls use a `Function`, as `torch.func` cannot differentiate an op's registered formula.
-    """
-    if is_transformed():
+def run(function: type[Function], args: tuple[Any, ...], tensors: Sequence[Tensor]) -> Any:
+    """`function.apply(*args)`, with the short cuts of a plain call on `tensors`."""
+    if internals is None or not internals.is_plain_call(tensors):
         return function.apply(*args)
-    if torch.is_grad_enabled():
-        for arg in args:
-            if getattr(arg, "requires_grad", False):
-                return internals.apply_function(function, args)
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        return internals.apply_function(function, args)
     return function.forward(*args)
 
 
 def _autograd_function(
-    kernel: Any, forward: Callable[..., Any], gradient: Callable[..., Gradients], saves: Saves
+    op_name: str, names: list[str], is_tensor: list[bool], op: Any, gradient: Any, saves: Saves
 ) -> type[Function]:
     """A `Function` that translates between autograd's positions and `gradient`'s names."""
-    types = {name: x.annotation for name, x in inspect.signature(kernel).parameters.items()}
-    names = list(types)
-    tensors = [name for name in names if types[name] in (Tensor, Tensor | None)]
-    is_constant = [name not in tensors for name in names]
-    is_saved = [name in tensors and name not in saves for name in names]
+    is_constant = [not tensor for tensor in is_tensor]
+    is_saved = [tensor and name not in saves for name, tensor in zip(names, is_tensor, strict=True)]
     fields = [*compress(names, is_constant), *compress(names, is_saved), *saves, "needs"]
     record: Any = namedtuple  # the fields are not known to type checkers
     Arguments, Call = record("Arguments", names), record("Call", fields)
@@ -165,12 +164,12 @@ def _autograd_function(
         return tuple(map(gradient(call, *grads).get, names[: len(wanted)]))
 
     members = {
-        "forward": staticmethod(forward),
+        "forward": staticmethod(lambda *args: op(*args)),
         "setup_context": staticmethod(setup_context),
         "backward": staticmethod(backward),
         "generate_vmap_rule": True,
     }
-    return type(kernel.__name__.title().replace("_", ""), (Function,), members)
+    return type(op_name.title().replace("_", ""), (Function,), members)
 
 
 def _sample(x: Any, dim: Any, i: int) -> Any:

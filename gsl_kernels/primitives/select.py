@@ -94,7 +94,8 @@ _SAVED: Saves = {
 
 def _gradient(call: Any, grad: Any, _: None, grad_weights: Tensor | None) -> Gradients:
     indices, needs, backend = call.indices, call.needs, call.backend
-    edges, found = Edges(None, indices), Gradients()
+    edges = Edges(None, indices)
+    found: Gradients = {}
     if call.softmax and grad_weights is not None:
         product = grad_weights * call.weights
         product = torch.addcmul(product, call.weights, product.sum(-1, keepdim=True), value=-1)

@@ -106,7 +106,8 @@ def _like_products(query: Tensor, *args: Any) -> Tensor:
 def _gradient(call: Any, grad: Tensor) -> Gradients:
     query = CSR(call.query, call.query_ptr, call.query_col, call.width)
     key = CSR(call.key, call.key_ptr, call.key_col, call.width)
-    row, col, weight, backend, found = call.row, call.col, call.weight, call.backend, Gradients()
+    row, col, weight, backend = call.row, call.col, call.weight, call.backend
+    found: Gradients = {}
     if weight is None:
         weight = grad
         if "query" in call.needs:

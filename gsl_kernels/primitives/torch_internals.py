@@ -19,12 +19,10 @@ from torch._C import (
     _dispatch_keys,
     _dispatch_tls_local_include_set,
 )
-from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import Function, forward_ad, profiler
 
 __all__ = ["apply_function", "assert_on_device", "is_plain_call", "is_transformed"]
 
-_CONSTANTS = frozenset((str, int, float, bool))
 _PLAIN = [
     f"{layer}{device}" for layer in ("", "Autograd", "Autocast") for device in ("CPU", "CUDA")
 ]
@@ -32,23 +30,22 @@ _KEYS = (getattr(DispatchKey, name) for name in (*_PLAIN, "ADInplaceOrView", "Ba
 _UNUSUAL = ~reduce(or_, map(DispatchKeySet, _KEYS)).raw_repr()
 
 
-def is_plain_call(args: Sequence[Any]) -> bool:
+def is_plain_call(tensors: Sequence[Tensor | list[Tensor] | None]) -> bool:
     """True if the dispatcher would only pass the call on, which costs more than a small kernel.
 
     Modes, transforms, tracing, subclasses and lazy tensors each show as a dispatch key.
     """
-    if profiler._is_profiler_enabled:
+    if profiler._is_profiler_enabled or forward_ad._current_level >= 0:
         return False
     keys = _dispatch_tls_local_include_set().raw_repr()
-    for arg in args:
-        if type(arg) is list:
-            if not _CONSTANTS.issuperset(map(type, arg)) and not is_plain_call(arg):
-                return False
-        elif arg is not None and type(arg) not in _CONSTANTS:
-            if not isinstance(arg, Tensor):
-                return False
-            keys |= _dispatch_keys(arg).raw_repr()
-    return not keys & _UNUSUAL and not torch.overrides.has_torch_function(args)
+    for x in tensors:
+        if x is None:
+            continue
+        if not isinstance(x, list):
+            keys |= _dispatch_keys(x).raw_repr()
+        elif not is_plain_call(x):
+            return False
+    return not keys & _UNUSUAL and not torch.overrides.has_torch_function(tensors)
 
 
 def is_transformed() -> bool:
@@ -56,9 +53,9 @@ def is_transformed() -> bool:
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def apply_function(function: type[Function], args: Sequence[Any]) -> Any:
-    """`function.apply(*args)` outside transforms, without its slow look at the signature."""
-    return super(Function, function).apply(*unwrap_dead_wrappers(tuple(args)))  # type: ignore[misc]
+def apply_function(function: type[Function], args: tuple[Any, ...]) -> Any:
+    """`function.apply(*args)` for a plain call, without its slow look at the signature."""
+    return super(Function, function).apply(*args)  # type: ignore[misc]
 
 
 # These two read flags that cannot be imported by name: fail now if one is gone.

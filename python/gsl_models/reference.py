@@ -32,7 +32,18 @@ def _by_rows(a: Tensor) -> Tensor:
 
 
 class DenseIDGL(IDGL):
-    """Load the `state_dict` of an `IDGL` into it. It returns no `graph`."""
+    """`IDGL` written out with dense matrices, to test and time against. It returns no `graph`.
+
+    Examples:
+        >>> import torch, gsl_models as gm
+        >>> from torch_geometric.data import Data
+        >>> from gsl_models.reference import DenseIDGL
+        >>> arguments = gm.models.Shape(8, 3, has_edges=False), gm.models.IDGLSettings()
+        >>> dense = DenseIDGL(*arguments)
+        >>> _ = dense.load_state_dict(gm.IDGL(*arguments).state_dict())
+        >>> dense(Data(x=torch.randn(50, 8))).logits.shape
+        torch.Size([50, 3])
+    """
 
     def drop_entries(self, a: Tensor) -> Tensor:
         return dropout(a, self.settings.feature_dropout, self.training)

@@ -43,6 +43,7 @@ def test_opcheck_of_every_op():
         gk.topk_attention(x, x, x, 3, score=gk.scores.GATv2(3), **options).sum().backward()
         (gk.topk(x, x, 9, "cosine", attn_mask=torch.randn(7, 7)).softmax() @ x).sum().backward()
         (gk.threshold_graph(x, x, 0.0, store=False) @ x.flatten(0, 1)).sum().backward()
+        (gk.threshold_graph(x[0], x[0], -torch.inf) @ x[1]).sum().backward()
         gk.knn_graph(x[0], 3)
         gk.TopKMultiheadAttention(3, 1, k=2)(*[x[0]] * 3, attn_mask=torch.eye(7).bool())
         sparse = x[0].relu().to_sparse()
