@@ -81,7 +81,7 @@ def knn_edges(
     own = torch.arange(len(query), device=key.device) if rows is None else rows
     ends = own[:, None].expand_as(found), found if columns is None else columns[found]
     edges = torch.stack(ends if query_first else ends[::-1]).flatten(1)
-    if (readable or batch is not None or len(key) <= k) and bool((found[:, -1:] < 0).any()):
+    if (batch is not None or len(key) <= k) and bool((found[:, -1:] < 0).any()):
         return edges.index_select(1, (found.flatten() >= 0).nonzero().squeeze(1))  # drop padding
     return edges
 
