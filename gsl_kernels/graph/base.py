@@ -374,7 +374,7 @@ class Graph(ABC):
     def _matrix(self, x: Tensor) -> Tensor:
         """The `x` of `A @ x`, as `[m, d]`."""
         checks.check_tensor("x", x, FLOATS, self.device)
-        (n, m), blocks = self.shape, torch.sym_max(heads(x), 1)
+        (n, m), blocks = self.shape, max(heads(x), 1)
         matrix = x[:, None] if x.dim() == 1 else x
         if x.dim() == 0 or prod(matrix.shape[:-1]) != m or n % blocks:
             raise ValueError(f"x must have the graph's {m} columns as rows, got {list(x.shape)}")
@@ -476,7 +476,7 @@ def _like_factor(product: Tensor, x: Tensor) -> Tensor:
     product = cast(product, x.dtype)
     if x.dim() <= 2:  # no needless view, which would make in-place ops copy gradients
         return product if x.dim() == 2 else product.squeeze(1)
-    return product.view(*x.shape[:-2], product.shape[0] // torch.sym_max(heads(x), 1), x.shape[-1])
+    return product.view(*x.shape[:-2], product.shape[0] // max(heads(x), 1), x.shape[-1])
 
 
 @dataclass(eq=False, frozen=True)

@@ -13,7 +13,7 @@ from ..formula import nodes as f
 def entry_keys(seed: int, shape: tuple[int, int], device: torch.device) -> tuple[Tensor, Tensor]:
     """A pseudo-random 32-bit key for each row and for each column."""
     low, high = seed & LOW, (seed >> 32) & LOW
-    keys = mix(mix(mix(torch.arange(1, 2 * torch.sym_max(*shape) + 1, device=device)) ^ low) + high)
+    keys = mix(mix(mix(torch.arange(1, 2 * max(*shape) + 1, device=device)) ^ low) + high)
     return keys[0::2][: shape[0]], keys[1::2][: shape[1]]
 
 

@@ -186,7 +186,7 @@ def attend(
         one_call = one_call and mask.shape[1] == 1 and mask.shape[2] == 1
     if ranges is not None and one_call:
         start = torch.arange(size, device=key.device)[:, None] * m
-        spans, k = _spans(ranges, start, n, m), torch.sym_min(k, torch.sym_max(m, 1))
+        spans, k = _spans(ranges, start, n, m), min(k, max(m, 1))
         query, key, value = _end_to_end(query), _end_to_end(key), _end_to_end(value)
         sinks = None if sinks is None else _end_to_end(sinks)
         mask = None if mask is None else mask.expand(size, 1, 1, m).reshape(1, size * m)

@@ -179,7 +179,7 @@ def _lower_causal_bias(scope: Scope, n: int, m: int) -> Scope:
     offset = causal_bias_offset("attn_mask", scope.attn_mask, n, m)
     if offset is None:
         return scope
-    offset = torch.sym_min(offset, 0) if scope.is_causal else offset
+    offset = min(offset, 0) if scope.is_causal else offset
     return scope._replace(attn_mask=None, is_causal=True, causal_offset=offset)
 
 
