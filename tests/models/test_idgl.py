@@ -154,7 +154,8 @@ def test_text(route):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("feature_dropout", [0, 0.3])
-def test_computing_only_the_wanted_rows_changes_no_loss(form, sparse, feature_dropout):
+def test_computing_only_the_wanted_rows_changes_no_loss(form, sparse, feature_dropout, monkeypatch):
+    monkeypatch.setattr("gsl_models.models.idgl_passes.MANY_NODES", 30)
     data, rows = random_graph(30), torch.tensor([17, 2, 29, 2, 8])
     data.x = data.x.relu().to_sparse() if sparse else data.x
     model = models(data, **FORMS[form], feature_dropout=feature_dropout)[0]
@@ -166,7 +167,7 @@ def test_computing_only_the_wanted_rows_changes_no_loss(form, sparse, feature_dr
         grads = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
         found.append((output.logits[rows], loss, grads, output.logits))
     torch.testing.assert_close(found[0][:3], found[1][:3])
-    assert form not in ("anchors", "no regulariser") or not torch.allclose(found[0][3], found[1][3])
+    assert not torch.allclose(found[0][3], found[1][3])
 
 
 def test_anchor_graph_in_blocks(monkeypatch):

@@ -18,6 +18,8 @@ from ..nn.segments import graph_sums
 
 TINY = 1e-12
 """The least that a degree or a norm counts as."""
+MANY_NODES = 1000
+"""From this many nodes, computing only the wanted rows repays the cost of picking them out."""
 
 
 @dataclass(eq=False)
@@ -88,14 +90,13 @@ def second_layer(
         barrier_degrees[0] = passes[0].seen.degree()
 
     requests, weights = _penalty_requests(passes, penalty)
-    rows = None
-    if wanted is not None and (anchored or not requests):  # else all rows are scored anyway
+    rows, nodes = None, len(passes[0].degree)
+    if wanted is not None and nodes >= MANY_NODES:
         rows = wanted.unique()
         graphs, degrees = [a.take_rows(rows) for a in graphs], [d[rows] for d in degrees]
     results = gk.evaluate(*(a.lazy @ v for a, v in zip(graphs, values, strict=True)), *requests)
     products = list(map(divide, results, degrees))
     if rows is not None:
-        nodes = len(passes[0].degree)
         products = [y.new_zeros(nodes, y.shape[1]).index_copy(0, rows, y) for y in products]
     return products, _penalties(results[len(passes) :], weights, barrier_degrees, penalty)
 
