@@ -61,7 +61,8 @@ def gram_graph(graph: Graph, weight: Tensor) -> Graph:
     compute = columns if len(parts) == 1 else partial(checkpoint, columns, use_reentrant=False)
     table = torch.cat([compute(part) for part in parts], 1)
     implicit = partial(products, table, picker, batch=spans[1], store=False)
-    places = blocks.places_worth_keeping(spans, (m, m), width)
+    whole = width == m > 0  # one graph, whose matrix the table is
+    places = [(range(m),) * 2] if whole else blocks.places_worth_keeping(spans, (m, m), width)
     if not places:
         return implicit()
     pairs = zip(places, blocks.split(table, [rows for rows, _ in places]), strict=True)
