@@ -267,6 +267,12 @@ def test_every_format_gives_the_predictions_of_the_csv(frame, tmp_path, suffix):
     assert torch.equal(plain.predict(path), plain.predict())
 
 
+def test_text_in_a_workbook_stays_as_typed(tmp_path):
+    cells = ["run 00:00:00", "2024-01-01 00:00:00 start", pd.Timestamp("2024-01-02")]
+    pd.DataFrame({"id": cells}).to_excel(tmp_path / "t.xlsx", index=False)
+    assert read_table(tmp_path / "t.xlsx", ["id"]).ids("id") == [*cells[:2], "2024-01-02"]
+
+
 def test_the_sheet_with_the_columns_is_read_or_must_be_named(frame, tmp_path, monkeypatch):
     with pd.ExcelWriter(path := tmp_path / "t.xlsx") as book:
         pd.DataFrame({"about": ["notes"]}).to_excel(book, sheet_name="Notes")

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from gsl_models.tables.columns import encode, read_column
 from gsl_models.tables.edges import both_ways, given_edges, read_edges
 from gsl_models.tables.labels import read_labels
-from gsl_models.tables.numbers import parse, read_numbers
+from gsl_models.tables.numbers import NO_VALUE, parse, read_numbers
 from gsl_models.tables.reading import read_table
 
 CLEAN = """id,length,mass,colour,kind
@@ -72,6 +72,8 @@ SAME = {
     "separator line": "sep=;\n" + GERMAN,
     "header case": CLEAN.replace("id,length", "ID,Length").replace("kind", " KIND "),
     "spaces": CLEAN.replace(",", ", "),
+    "no-break spaces": CLEAN.replace(",red", ",\xa0red"),
+    "a space before a quote": CLEAN.replace(",red", ', "red"'),
     "trailing separator": CLEAN.replace("\n", ",\n"),
     "totals": CLEAN + "Total,6.625,19692.5,,\n",
     "value case": CLEAN.replace("310.5,red,white", "310.5,Red,WHITE"),
@@ -136,7 +138,7 @@ def test_numbers_in_any_style(value, group, comma):
     assert parse(text, "," if comma else ".") == round(value, 3)
 
 
-@pytest.mark.parametrize("blank", ["", "NA", "n/a", "?"])
+@pytest.mark.parametrize("blank", sorted(NO_VALUE))
 def test_a_missing_number_becomes_the_median(saved, caplog, blank):
     found = understood(saved(CLEAN.replace("3.125", blank)))[3]
     assert "missing value in row 5, column 'length'" in caplog.text

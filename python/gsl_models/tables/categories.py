@@ -19,8 +19,7 @@ def as_codes(cells: Sequence[str]) -> list[str]:
 
 def count_levels(cells: Sequence[str], places: np.ndarray, blank: Collection[str]) -> Counter[str]:
     """How often each cell that is not `blank` occurs, under the spelling that came first."""
-    spelling: dict[str, str] = {}
-    counts: Counter[str] = Counter()
+    spelling, counts = dict[str, str](), Counter[str]()
     for cell, count in zip(cells, np.bincount(places).tolist(), strict=True):
         if cell not in blank:
             counts[spelling.setdefault(same_text(cell), cell)] += count

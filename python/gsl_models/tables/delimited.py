@@ -46,6 +46,15 @@ def best_row(data: bytes, separators: str, merit: Callable[[list[str]], Any]) ->
     return max(found, key=lambda c: merit(list(filter(None, c[1][1]))), default=(",", (1, [])))
 
 
+def _trimmed(chunks: Any) -> Any:
+    """One array of the cells without spaces around them. Printable ASCII needs no pass."""
+    column = chunks.combine_chunks()
+    plain = np.frombuffer(column.buffers()[2] or b"", np.int8).min(initial=127) > ord(" ")
+    if not plain and pc.any(pc.starts_with(column, ' "')).as_py():
+        raise pa.ArrowInvalid("a space hid a quotation mark")
+    return column if plain else pc.utf8_trim_whitespace(column)
+
+
 def _columns(source: str, data: bytes, separator: str, top: int, names: list[str]) -> Any:
     """The numbers of the rows below row `top`, and their cells by column."""
     types = {str(position): pa.string() for position in range(len(names))}
@@ -57,10 +66,9 @@ def _columns(source: str, data: bytes, separator: str, top: int, names: list[str
             ParseOptions(delimiter=separator, ignore_empty_lines=False, newlines_in_values=True),
             ConvertOptions(column_types=types, check_utf8=False),
         ).columns
-        below = data.count(b"\n") + (not data.endswith(b"\n")) - top
-        if len(cells[0]) == below and not (b'"' in data and f'{separator} "'.encode() in data):
-            columns = [pc.utf8_trim_whitespace(cells.pop(0).combine_chunks()) for _ in names]
-            return top + 1 + np.arange(below), columns
+        last = top + len(cells[0])
+        if b'"' not in data or last == data.count(b"\n") + (not data.endswith(b"\n")):
+            return np.arange(top, last) + 1, [_trimmed(cells.pop(0)) for _ in names]
     require_memory(14 * len(data), f"reading {source}")  # each cell becomes a Python string
     rows = {number: row for number, row in split_rows(source, data, separator, top) if number > top}
     width = max(position for position, name in enumerate(names, 1) if name)
@@ -81,7 +89,7 @@ def read_delimited(source: str, data: bytes, expected: Collection[str]) -> Table
     if not names:
         raise ValueError(f"{source} is empty")
     rows, cells = _columns(source, data, separator, top, names)
-    if not (kept := np.any([pc.not_equal(column, "") for column in cells], 0)).any():
+    if not (kept := np.any(list(map(pc.binary_length, cells)), 0)).any():
         raise ValueError(f"{source} has no rows below its header")
     heads = {n: column[:HEAD_ROWS].to_pylist() for n, column in zip(names, cells, strict=False)}
     named = any(similar_text(name) in wanted and name not in heads[name] for name in names if name)

@@ -78,14 +78,14 @@ def sentinels(known: np.ndarray) -> list[float]:
     return far if low < high else []
 
 
-def _has_marks(column: Any) -> bool:
+def _holds_any(column: Any, characters: bytes) -> bool:
     data = b"" if isinstance(column, np.ndarray) else column.buffers()[2] or b""
-    return any(b"." in part or b"," in part for part in map(bytes, (data[:1000], data)))
+    return any(c in part for part in map(bytes, (data[:1000], data)) for c in characters)
 
 
 def _shown_mark(column: Any) -> str | None:
     """The decimal mark of the first cell that can be read under one mark only."""
-    for part in (column[:20], column) if _has_marks(column) else ():
+    for part in (column[:20], column) if _holds_any(column, b".,") else ():
         for cell in part.filter(pc.match_substring_regex(part, "[.,]")).unique()[:1000].to_pylist():
             if len(marks := [mark for mark in _DIGITS if parse(cell, mark) is not None]) == 1:
                 return marks[0]
@@ -95,7 +95,7 @@ def _shown_mark(column: Any) -> str | None:
 def _mark(table: Table, name: str, trained: str | None) -> str | None:
     """A cell such as 1,234 follows its column, else the rest of the table, else the training."""
     column = table.columns[name]
-    if (mark := table.decimal or _shown_mark(column)) or not _has_marks(column):
+    if (mark := table.decimal or _shown_mark(column)) or not _holds_any(column, b".,"):
         return mark
     marks = set(map(_shown_mark, table.columns.values())) - {None}
     if not (mark := marks.pop() if len(marks) == 1 else trained):
@@ -117,7 +117,9 @@ def read_numbers(table: Table, name: str, mark: Any = None, unit: Any = None) ->
     hint = ". Correct it, or name the column in --categorical or --ignore" * (unit is None)
     try:
         if not isinstance(plain, np.ndarray):
-            plain = pc.if_else(pc.is_in(plain, pa.array(NO_VALUE)), None, plain)
+            worded = _holds_any(plain, b"?#Nn")  # as all of NO_VALUE does but the blank
+            blank = pc.is_in(plain, pa.array(NO_VALUE)) if worded else pc.equal(plain, "")
+            plain = pc.if_else(blank, None, plain)
             for old, new in ("._", ",.") if mark == "," else ():
                 plain = pc.replace_substring(plain, old, new)
             plain = plain.cast(pa.float64())

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from xml.sax.saxutils import escape
 
 import numpy as np
 import pandas as pd
@@ -23,7 +22,7 @@ OUTPUTS = ("predictions.csv", "graph.csv", "graph.graphml", "graph.npz", *PICTUR
 
 def _xml(text: str) -> str:
     """Safe as an attribute or as content. Most control characters XML cannot hold at all."""
-    text = escape(text, {'"': "&quot;", "\n": "&#10;", "\r": "&#13;", "\t": "&#9;"})
+    text = re.sub('[&<>"\n\r\t]', lambda found: f"&#{ord(found[0])};", text)
     return re.sub("[\x00-\x1f\ufffe\uffff]", lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -47,10 +46,8 @@ def _write(result: TableResult, folder: Path, pictures: bool) -> None:
     predictions, matrix = result.predictions(), plots.learned_matrix(result)
     predictions.write(folder / "predictions.csv")
     edges, ids = matrix.tocoo(), np.array(list(map(as_literal, result.ids)), object)
-    listed = pd.DataFrame(
-        {"source": ids[edges.row], "target": ids[edges.col], "weight": edges.data}
-    )
-    listed.to_csv(folder / "graph.csv", index=False, lineterminator="\r\n")
+    listed = {"source": ids[edges.row], "target": ids[edges.col], "weight": edges.data}
+    pd.DataFrame(listed).to_csv(folder / "graph.csv", index=False, lineterminator="\r\n")
     with open(folder / "graph.graphml", "w", encoding="utf-8", newline="") as text:
         text.writelines(_graphml(edges, predictions))
     save_npz(folder / "graph.npz", matrix)

@@ -52,8 +52,9 @@ def read_file(path: Any, expected: Collection[str], encoding: Any, sheet: Any = 
         found = [n for n in merit if (n == sheet if sheet else merit[n] == max(merit.values()))]
         if len(found) != 1:
             raise ValueError(f"{path} has the sheets {quoted(*content)}: name one with --sheet")
-        return content[found[0]].to_csv(header=False, index=False).replace(" 00:00:00", "").encode()
-    if not isinstance(content, bytes):
+        cells = content[found[0]].replace(r"^(\d{4}-\d\d-\d\d) 00:00:00$", r"\1", regex=True)
+        return cells.to_csv(header=False, index=False).encode()
+    if not isinstance(content, bytes) or (not encoding and content.isascii()):
         return content
     try:
         text = content.decode(encoding or "utf-8")

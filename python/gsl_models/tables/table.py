@@ -86,9 +86,7 @@ class Table:
     def id_column(self, names: Sequence[str], taken: Collection[str]) -> str | None:
         """The first of `names` that is there, is not `taken`, and can name every row."""
         found = (name for name in map(self.find, names) if name is not None and name not in taken)
-        return next(
-            (name for name in found if len(set(self.texts(name)) - {""}) == len(self)), None
-        )
+        return next((n for n in found if len(set(self.texts(n)) - {""}) == len(self)), None)
 
     def ids(self, name: str | None) -> list[str]:
         """The ids in the column `name`, which must all differ; without one, positions from 0."""
