@@ -34,14 +34,6 @@ class Node(NamedTuple):
     number: float = 0.0
 
 
-class Pattern(NamedTuple):
-    """Edges by row, then by column. Edge p of that order is number `order[p]` of the list."""
-
-    ptr: Tensor
-    col: Tensor
-    order: Tensor
-
-
 def number(value: float) -> Node:
     return Node("number", number=float(value))
 
@@ -90,10 +82,11 @@ def sparse_dot(query: CSR, key: CSR) -> Node:
 
 
 def edges(row: Tensor, col: Tensor, weight: Tensor, shape: tuple[int, int]) -> Node:
-    def pattern(row: Tensor, col: Tensor, n: int, m: int) -> Pattern:
+    def pattern(row: Tensor, col: Tensor, n: int, m: int) -> tuple[Tensor, ...]:
+        """CSR of the edges by row, then by column. Its entry p is edge `order[p]` of the list."""
         entries, order = (row * m + col).sort(stable=True)
         ptr = torch.searchsorted(entries, torch.arange(n + 1, device=row.device) * m)
-        return Pattern(ptr, col[order], order)
+        return ptr, col[order], order
 
     return leaf("edges", weight, *pattern(row, col, *shape), *pattern(col, row, *shape[::-1]))
 

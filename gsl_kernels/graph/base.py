@@ -383,11 +383,8 @@ class Graph(ABC):
     def _signal(self, x: Tensor) -> Signal:
         """The `x` of `smoothness`, as `[n, d]`."""
         self._check_square("smoothness")
-        if is_sparse(x):
-            check_sparse("x", x, self.device)
-        else:
-            checks.check_features("x", x)
-            checks.check_tensor("x", x, FLOATS, self.device)
+        checks.check_tensor("x", x, FLOATS, self.device, sparse=True)
+        (check_sparse if is_sparse(x) else checks.check_features)("x", x)
         if prod(x.shape[:-1]) != self.shape[0]:
             raise ValueError(f"x must have the graph's {self.shape[0]} rows, got {list(x.shape)}")
         return Signal(as_sparse("x", x) if is_sparse(x) else self._widen(x.flatten(0, -2)))
@@ -443,32 +440,36 @@ class Graph(ABC):
     @abstractmethod
     def _smoothness(self, signal: Signal) -> Answer: ...
 
-    def _squared_distance(self, other: Graph) -> Answer:
-        return self._add(other._scale(-1.0, None))._squared_norm()
-
-    @abstractmethod
-    def _add(self, other: Graph) -> Graph: ...
-
-    @abstractmethod
-    def _scale(self, rows: Factor, cols: Factor) -> Graph: ...
-
-    @abstractmethod
-    def _dropout(self, p: float, seed: int) -> Graph: ...
-
-    @abstractmethod
-    def _take(self, rows: Tensor, cols: Tensor | None) -> Graph:
-        """`A[rows][:, cols]`, where `cols` is `rows` itself, or None for all columns."""
-
-    @abstractmethod
-    def _topk(self, k: int) -> Graph: ...
-
-    @abstractmethod
-    def _entries(self, max_edges: int | None) -> tuple[Tensor, Tensor, Tensor]:
-        """The row, column and weight of each entry, once."""
-
     @abstractmethod
     def _column_ranges(self) -> Tensor:
         """`[2, ranges]`: starts and stops, such that each row has all its entries within one."""
+
+    def _squared_distance(self, other: Graph) -> Answer:
+        return self._add(other._scale(-1.0, None))._squared_norm()
+
+    def _general(self) -> Graph:
+        """The same graph as a kind that has the methods below, for a kind that lacks them."""
+        raise NotImplementedError
+
+    def _add(self, other: Graph) -> Graph:
+        return self._general()._add(other)
+
+    def _scale(self, rows: Factor, cols: Factor) -> Graph:
+        return self._general()._scale(rows, cols)
+
+    def _dropout(self, p: float, seed: int) -> Graph:
+        return self._general()._dropout(p, seed)
+
+    def _take(self, rows: Tensor, cols: Tensor | None) -> Graph:
+        """`A[rows][:, cols]`, where `cols` is `rows` itself, or None for all columns."""
+        return self._general()._take(rows, cols)
+
+    def _topk(self, k: int) -> Graph:
+        return self._general()._topk(k)
+
+    def _entries(self, max_edges: int | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The row, column and weight of each entry, once."""
+        return self._general()._entries(max_edges)
 
 
 def _like_factor(product: Tensor, x: Tensor) -> Tensor:

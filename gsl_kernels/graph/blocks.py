@@ -18,10 +18,10 @@ from ..backends.csr import CSR
 from ..backends.dtypes import accumulator, cast
 from ..formula import nodes as f
 from ..formula.sweep import Grid
-from ..primitives.registration import has_values
+from ..primitives.registration import has_values, known_finite
 from ..primitives.unit_rows import unit_heads
 from . import listing
-from .base import Factor, Graph
+from .base import Graph
 from .implicit import half_distances
 from .matmul import adjacency_matmul
 from .passes import Answer, Signal
@@ -85,31 +85,13 @@ class BlockGraph(Graph):
 
     def _smoothness(self, signal: Signal) -> Answer:
         x = signal.x.values if isinstance(signal.x, CSR) else signal.x
-        if x.requires_grad or not has_values(x) or not x.sum().isfinite():
+        if x.requires_grad or not known_finite(x):
             return self._general()._smoothness(signal)
         sums = (
             (block * signal.once(_half_distances, place, self.dtype, self.backend)).sum(1)
             for place, block in self.blocks.items()
         )
         return self._join(self.blocks, sums)
-
-    def _add(self, other: Graph) -> Graph:
-        return self._general()._add(other)
-
-    def _scale(self, rows: Factor, cols: Factor) -> Graph:
-        return self._general()._scale(rows, cols)
-
-    def _dropout(self, p: float, seed: int) -> Graph:
-        return self._general()._dropout(p, seed)
-
-    def _take(self, rows: Tensor, cols: Tensor | None) -> Graph:
-        return self._general()._take(rows, cols)
-
-    def _topk(self, k: int) -> Graph:
-        return self._general()._topk(k)
-
-    def _entries(self, max_edges: int | None) -> tuple[Tensor, Tensor, Tensor]:
-        return self._general()._entries(max_edges)
 
     def _column_ranges(self) -> Tensor:
         ends = [(cols.start, cols.stop) for _, cols in self.blocks]

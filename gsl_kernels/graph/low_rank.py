@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..backends.csr import CSR
 from ..backends.dtypes import cast
-from ..primitives.registration import has_values
+from ..primitives.registration import known_finite
 from .base import Factor, Graph
 from .implicit import ImplicitGraph
 from .matmul import adjacency_matmul
@@ -29,12 +29,12 @@ def cuts_nothing(query: Tensor, key: Tensor, eps: float) -> bool:
     """
     learns, query, key = query.requires_grad or key.requires_grad, query.detach(), key.detach()
     if eps == -torch.inf:
-        return _is_finite(query) and _is_finite(key)
+        return known_finite(query) and known_finite(key)
     if min(map(mul, query[0, :32].tolist(), key[-1, :32].tolist())) < 0:  # the usual, quick answer
         return False
     query_ends, key_ends = (torch.stack((x.amin(0), x.amax(0))) for x in (query, key))
     corners = query_ends[:, None] * key_ends
-    if not (_is_finite(corners) and corners.min() >= 0):
+    if not (known_finite(corners) and corners.min() >= 0):
         return False
     return eps < 0 or not learns or bool(corners.amin((0, 1)).any())
 
@@ -55,10 +55,9 @@ class LowRankGraph(ImplicitGraph):
         sides = []
         for side, factor in ((self.left, rows), (self.right, cols)):
             if factor is not None:
-                side = side * (
-                    factor.to(side, copy=True)[..., None] if isinstance(factor, Tensor) else factor
-                )
-                if not _is_finite(side):
+                factor = torch.as_tensor(factor, dtype=side.dtype).to(side, copy=True)
+                side = side * factor[..., None]
+                if not known_finite(side):
                     return super()._scale(rows, cols)
             sides.append(side)
         return with_factors(super()._scale(rows, cols), *sides)
@@ -111,17 +110,13 @@ def with_factors(graph: ImplicitGraph, left: Tensor, right: Tensor) -> LowRankGr
     return LowRankGraph(graph.terms, graph.grid, left=left, right=right)
 
 
-def _is_finite(x: Tensor) -> bool:
-    return has_values(x) and bool(x.sum().isfinite())
-
-
 def _distance_factors(x: Tensor | CSR, dtype: torch.dtype, backend: str) -> Any:
     """U and V, dense or as graphs, with `U @ V.T = ½‖x_i - x_j‖²`; or None to use the tiles.
 
     With h = ½‖x‖², they are `[-x, h, 1]` and `[x, 1, h]`. Dense rows are centred and widened
     first, so that they lose no more than direct differences would.
     """
-    if not _is_finite(x if isinstance(x, Tensor) else x.values):
+    if not known_finite(x if isinstance(x, Tensor) else x.values):
         return None
     if isinstance(x, Tensor):
         x = x.double() - x.detach().double().mean(0)

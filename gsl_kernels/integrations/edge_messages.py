@@ -13,10 +13,9 @@ from torch_geometric.nn import MLP, Linear
 
 from ..backends.contracts import Edges
 from ..backends.dtypes import accumulator, cast
-from ..ops.knn import all_finite
 from ..primitives.checks import autocast_dtype
 from ..primitives.edges import aggregate
-from ..primitives.registration import can_wait_for, has_values
+from ..primitives.registration import known_finite
 
 MAX_LOSS = 256
 """The shortcut's rounding grows with the points, not their offsets: the largest ratio allowed."""
@@ -41,7 +40,7 @@ def _split_first_layer(network: Any) -> tuple[Any, nn.Module] | None:
     if kind is not MLP:
         return head[0], rest
     shallow = copy(network)  # the same MLP, but for its list of linear layers
-    shallow._modules = {**network._modules, "lins": rest}
+    vars(shallow)["lins"] = rest
     return head[0], shallow
 
 
@@ -69,7 +68,7 @@ def edge_messages(
     # In half precision, the difference of two rounded products would lose the neighbours' offsets.
     exact = source.dtype == target.dtype == accumulator(source.dtype) and not autocast_dtype(source)
     # A point that is not finite has no edges, but 0·NaN would reach the first layer's gradient.
-    safe = all(has_values(x) and can_wait_for(x) and all_finite(x) for x in (source, target))
+    safe = known_finite(source) and known_finite(target)
     shortcut = exact and safe and _keeps_offsets(source, target, edges)
     parts = _split_first_layer(network) if shortcut else None
     if parts is None or parts[0].weight.shape[1] != 2 * d:

@@ -352,7 +352,7 @@ class TopKMultiheadAttention(nn.MultiheadAttention):
     def _project(self, *inputs: Tensor) -> list[Tensor]:
         # One product each: the kernels take them apart anyway, and autograd need not join them.
         separate = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
-        weights = self.in_proj_weight.chunk(3) if self._qkv_same_embed_dim else separate
+        weights = separate if self.in_proj_weight is None else self.in_proj_weight.chunk(3)
         biases = (None,) * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
         return [linear(*parts) for parts in zip(inputs, weights, biases, strict=True)]
 

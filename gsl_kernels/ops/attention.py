@@ -17,9 +17,10 @@ from .ties import check_rule, select_weights
 
 
 def align_attention(
-    query: Tensor, key: Tensor, value: Tensor, dropout_p: float, enable_gqa: bool
+    query: Tensor, key: Tensor, value: Tensor, dropout_p: float, enable_gqa: bool, sparse: bool
 ) -> list[Tensor]:
-    """Checks what attention adds to `check_operands`, and returns the three with aligned heads."""
+    """Checks attention's operands, and returns the three with aligned heads."""
+    check_operands(query, key, sparse)
     checks.check_features("value", value, query)
     if value.shape[-2] != key.shape[-2]:
         raise ValueError(f"value must have the {key.shape[-2]} rows of key, got {value.shape[-2]}")
@@ -85,9 +86,8 @@ def topk_attention(
         >>> gk.topk_attention(query, key, value, k=8, is_causal=True).shape
         torch.Size([2, 4, 100, 16])
     """
-    check_operands(query, key, allow_sparse=True)
     check_rule(normalize, ties)
-    query, key, value = align_attention(query, key, value, dropout_p, enable_gqa)
+    query, key, value = align_attention(query, key, value, dropout_p, enable_gqa, sparse=True)
     scale = attention_scale(scale, score, query)
     scope = Scope(attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self)
     job, rows, _ = plan(query, key, k, score, scale, scope, backend, normalize == "softmax")

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.dtypes import accumulator
 from ..primitives import checks
-from ..primitives.registration import can_wait_for, operator
+from ..primitives.registration import can_wait_for, known_finite, operator
 from .topk import topk
 
 
@@ -27,12 +26,6 @@ def _batch(name: str, batch: Tensor | None, x: Tensor) -> Tensor | None:
     batch = batch.to(x.device)
     checks.check_vector(name, batch, checks.INTEGERS, x.device, x.shape[0])
     return batch
-
-
-def all_finite(x: Tensor) -> bool:
-    """Whether `x` holds no NaN or infinity. A finite sum proves it, in one quick pass."""
-    x = x.detach()
-    return bool(x.sum(dtype=accumulator(x.dtype)).isfinite() or x.isfinite().all())
 
 
 def _like_edges(
@@ -65,7 +58,7 @@ def knn_edges(
     point would take every edge unseen.
     """
     readable, rows, columns = can_wait_for(key), None, None
-    if readable and not (all_finite(key) and (query is key or all_finite(query))):
+    if readable and not (known_finite(key) and (query is key or known_finite(query))):
         rows, columns = (x.isfinite().all(1).nonzero().squeeze(1) for x in (query, key))
         query, key = query[rows], key[columns]
         if batch is not None and key_batch is not None:

@@ -16,7 +16,7 @@ from ..graph import Graph, blocks, low_rank
 from ..graph.implicit import ImplicitGraph, graph_of
 from ..graph.listing import Term
 from ..primitives import checks
-from ..primitives.lowering import Scope, align_heads, check_operands, lower_spans, plan
+from ..primitives.lowering import Scope, checked_operands, lower_spans, plan
 from ..primitives.registration import has_values
 from ..scores import Score, WeightedCosine
 
@@ -62,9 +62,7 @@ def threshold_graph(
     """
     if store is not None:
         checks.check_flag("store", store)
-    check_operands(query, key, allow_sparse=True)
-    if key is not query:
-        query, key = align_heads({"query": query, "key": key})
+    query, key = checked_operands(query, key)
     scope = Scope(None, False, batch, key_batch, ptr, key_ptr, exclude_self=exclude_self)
     arguments = query, key, eps, score, scope, backend
     if store is not None or isinstance(eps, Tensor) or torch.compiler.is_compiling():
@@ -145,6 +143,5 @@ def _level(eps: float | Tensor, query: Tensor, grid: Grid) -> Node:
     checks.check_tensor("eps", eps, checks.FLOATS, query.device if eps.dim() else None)
     eps = eps[:, None] if eps.dim() == 1 else eps
     checks.check_broadcast("eps", eps, (*query.shape[:-1], 1))
-    return f.leaf(
-        "row", eps.detach().to(grid.like, copy=True).expand(*query.shape[:-1], 1).flatten()
-    )
+    levels = eps.detach().to(grid.like, copy=True).expand(*query.shape[:-1], 1)
+    return f.leaf("row", levels.flatten())

@@ -11,7 +11,7 @@ from ..backends.weights import softmax, sparsemax
 from ..graph import Graph, StoredGraph
 from ..primitives import checks
 from ..primitives.indices import checked_index
-from ..primitives.lowering import Scope, align_heads, check_operands, plan
+from ..primitives.lowering import Scope, checked_operands, plan
 from ..primitives.registration import has_values
 from ..primitives.select import rescore, run_selection
 from ..scores import Score
@@ -71,10 +71,9 @@ class TopK:
 
     def _graph(self, weights: Tensor, normalize: str) -> Graph:
         # The caller may edit these tensors, before or after: the graph gets checked copies.
-        indices = checked_index(self.indices, "indices", -1, self.size[1], False)
-        rows = (
-            None if self.rows is None else checked_index(self.rows, "rows", 0, self.size[0], False)
-        )
+        n, m = self.size
+        indices = checked_index(self.indices, "indices", -1, m, False)
+        rows = None if self.rows is None else checked_index(self.rows, "rows", 0, n, False)
         return neighbour_graph(TopK(weights, indices, rows, self.size, self.backend), normalize)
 
 
@@ -146,9 +145,7 @@ def topk(
         >>> values[0], indices[0]
         (tensor([-1., -9.]), tensor([1, 2]))
     """
-    check_operands(query, key, allow_sparse=True)
-    if key is not query:
-        query, key = align_heads({"query": query, "key": key})
+    query, key = checked_operands(query, key)
     scope = Scope(attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self)
     job, rows, order = plan(query, key, k, score, scale, scope, backend)
     values, indices, _ = run_selection(job, backend)
@@ -185,8 +182,7 @@ def edge_scores(
         tensor([[2., -inf],
                 [2., 4.]])
     """
-    check_operands(query, key, allow_sparse=True)
-    query, key = align_heads({"query": query, "key": key})
+    query, key = checked_operands(query, key)
     job = plan(query, key, 1, score, scale, Scope(rows=rows), backend).job
     checks.check_tensor("indices", indices, checks.INTEGERS, query.device)
     if indices.shape[:-1] != job.query.shape[:-1]:

@@ -1,7 +1,8 @@
-"""Checks of types and shapes. Those that read a tensor's values are in `_indices`."""
+"""Checks of types and shapes. Those that read a tensor's values are in `indices`."""
 
 from collections.abc import Collection, Sequence
 from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,21 +23,21 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def check_tensor(
-    name: str, x: object, dtypes: Sequence[torch.dtype], device: torch.device | None = None
+    name: str, x: object, dtypes: Sequence[torch.dtype], device: Any = None, sparse: bool = False
 ) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
     if x.dtype not in dtypes:
         raise TypeError(f"{name} must have one of the dtypes {tuple(dtypes)}, got {x.dtype}")
-    if x.layout != torch.strided or x.is_nested:
+    if x.is_nested or (x.layout != torch.strided and not sparse):
         raise TypeError(f"{name} must be an ordinary dense tensor, not a sparse or nested one")
     if device is not None and x.device != device:
         raise ValueError(f"{name} must be on {device}, like the other inputs, got {x.device}")
 
 
-def check_features(name: str, x: Tensor, query: Tensor | None = None) -> None:
+def check_features(name: str, x: Tensor, query: Tensor | None = None, sparse: bool = False) -> None:
     """`x` is `[..., rows, features]`, with the device and dtype of `query` if that is given."""
-    check_tensor(name, x, FLOATS, None if query is None else query.device)
+    check_tensor(name, x, FLOATS, None if query is None else query.device, sparse)
     if x.dim() < 2:
         raise ValueError(f"{name} must have shape [..., rows, features], got {list(x.shape)}")
     if query is None or x.dtype == query.dtype:

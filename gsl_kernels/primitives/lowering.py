@@ -14,7 +14,7 @@ from . import checks
 from .checks import FLOATS, INTEGERS
 from .indices import checked_index, key_spans
 from .score import Lowered, Score, lower_score, lower_sparse_score
-from .sparse import check_sparse_operands, is_sparse
+from .sparse import check_sparse, is_sparse
 
 
 class Scope(NamedTuple):
@@ -78,17 +78,23 @@ def align_heads(named: dict[str, Tensor], grouped: bool = False) -> list[Tensor]
     return aligned
 
 
-def check_operands(query: Tensor, key: Tensor, allow_sparse: bool = False) -> None:
-    if allow_sparse and (is_sparse(query) or (key is not query and is_sparse(key))):
-        check_sparse_operands(query, key)
-    else:
-        checks.check_features("query", query)
-        if key is not query:
-            checks.check_features("key", key, query)
+def check_operands(query: Tensor, key: Tensor, allow_sparse: bool) -> None:
+    checks.check_features("query", query, None, allow_sparse)
+    if key is not query:
+        checks.check_features("key", key, query, allow_sparse)
+    if query.layout != torch.strided or key.layout != torch.strided:
+        check_sparse("query", query)
+        check_sparse("key", key)
     *_, m, d = key.shape
     if d != query.shape[-1]:
         raise ValueError(f"key must have the {query.shape[-1]} features of query, got {d}")
     checks.check_key_count(m)
+
+
+def checked_operands(query: Tensor, key: Tensor, allow_sparse: bool = True) -> list[Tensor]:
+    """`check_operands`, then `align_heads`."""
+    check_operands(query, key, allow_sparse)
+    return [query, key] if key is query else align_heads({"query": query, "key": key})
 
 
 def _check_side(

@@ -9,11 +9,14 @@ from collections import namedtuple
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from itertools import chain, compress
+from math import isfinite
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.autograd import Function, forward_ad
+
+from ..backends.dtypes import accumulator
 
 try:
     from . import torch_internals as internals
@@ -51,6 +54,12 @@ def is_transformed() -> bool:
 def can_wait_for(x: Tensor) -> bool:
     """False while a CUDA graph is captured, when the host may not read `x`."""
     return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def known_finite(x: Tensor) -> bool:
+    """True if the host may read `x`, and a finite sum proves in one pass that all of it is."""
+    readable = has_values(x) and can_wait_for(x)
+    return readable and isfinite(x.detach().sum(dtype=accumulator(x.dtype)))
 
 
 def require(condition: Tensor, message: str) -> None:

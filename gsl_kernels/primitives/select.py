@@ -36,9 +36,8 @@ def run_selection(job: Selection, backend: str) -> tuple[Tensor, Tensor, Tensor]
         )
     values = rescore(job, indices, backend, None if biased else ranks.masked_fill(indices < 0, 0))
     if biased and job.mask is not None:
-        values = values + cast(
-            job.mask.take(_mask_entries(job.mask, job.spans, indices)), values.dtype
-        )
+        bias = job.mask.take(_mask_entries(job.mask, job.spans, indices))
+        values = values + cast(bias, values.dtype)
         values.detach().copy_(ranks)  # these are in order to the last bit
         values = values.masked_fill(indices < 0, -torch.inf)
     return values, indices, softmax(values) if job.softmax else values.new_empty(0)
@@ -57,9 +56,8 @@ def _ranks(job: Selection, indices: Tensor, backend: str, known: Tensor | None =
     if job.sparse is not None:
         row = torch.arange(len(indices), device=indices.device).repeat_interleave(indices.shape[1])
         known = None if known is None else known.flatten()
-        return edge_products(*job.sparse, row, indices.flatten(), backend, known=known).view_as(
-            indices
-        )
+        products = edge_products(*job.sparse, row, indices.flatten(), backend, known=known)
+        return products.view_as(indices)
     edges = Edges(None, indices)
     if job.pair == "none":
         ranks = job.query.new_zeros(indices.shape, dtype=accumulator(job.query.dtype))
@@ -201,17 +199,8 @@ def select_sparse(
     if k == 0 or len(query_ptr) == 1:
         return _like_select_sparse(query, query_ptr, k, backend)
     sides = sparse_sides((query, query_ptr, query_col, key, key_ptr, key_col), width)
-    job = Selection(
-        "none",
-        query=sides[0].featureless(),
-        key=sides[1].featureless(),
-        row_scale=row_scale,
-        mask=mask,
-        spans=spans,
-        scale=scale,
-        exclude_self=exclude_self,
-        k=k,
-        sparse=sides,
-    )
+    job = Selection("none", sides[0].featureless(), sides[1].featureless(), k=k, sparse=sides)
+    job = job._replace(row_scale=row_scale, scale=scale)
+    job = job._replace(mask=mask, spans=spans, exclude_self=exclude_self)
     values, indices, _ = resolve(backend, query.device).select(job)
     return values, indices

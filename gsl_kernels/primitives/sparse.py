@@ -10,7 +10,6 @@ from torch import Tensor
 from ..backends import resolve
 from ..backends.csr import CSR, sparse_sides
 from ..backends.dtypes import accumulator, cast
-from .checks import FLOATS, autocast_dtype, check_features
 from .registration import Gradients, operator, refuse_export
 
 MAX_WIDTH = 2**31 - 1
@@ -20,30 +19,15 @@ def is_sparse(x: object) -> bool:
     return isinstance(x, Tensor) and x.layout != torch.strided and not x.is_nested
 
 
-def check_sparse(name: str, x: Tensor, device: torch.device | None = None) -> None:
-    if x.dtype not in FLOATS:
-        raise TypeError(f"{name} must have one of the dtypes {FLOATS}, got {x.dtype}")
-    if x.layout not in (torch.sparse_csr, torch.sparse_csc, torch.sparse_coo):
+def check_sparse(name: str, x: Tensor) -> None:
+    """For sparse features, and for dense ones beside them."""
+    if x.layout not in (torch.strided, torch.sparse_csr, torch.sparse_csc, torch.sparse_coo):
         raise TypeError(f"{name} must be dense, CSR, CSC or COO, got {x.layout}")
-    if x.dim() != 2 or x.dense_dim() or x.shape[1] > MAX_WIDTH:
+    if x.dim() != 2 or (is_sparse(x) and x.dense_dim()) or x.shape[1] > MAX_WIDTH:
         raise ValueError(
-            f"a sparse {name} must have two sparse dimensions, and at most {MAX_WIDTH} columns, "
-            f"got shape {list(x.shape)}"
+            f"with sparse features, {name} must be a matrix of at most {MAX_WIDTH} columns, and "
+            f"not partly dense, got shape {list(x.shape)}"
         )
-    if device is not None and x.device != device:
-        raise ValueError(f"{name} must be on {device}, like the other inputs, got {x.device}")
-
-
-def check_sparse_operands(query: Tensor, key: Tensor) -> None:
-    """For a query and a key of which at least one is sparse."""
-    for name, x in (("query", query), ("key", key)):
-        check_sparse(name, x) if is_sparse(x) else check_features(name, x)
-        if x.dim() != 2:
-            raise ValueError(f"{name} must be a matrix beside sparse features, got {list(x.shape)}")
-    if key.device != query.device:
-        raise ValueError(f"key must be on {query.device}, like the other inputs, got {key.device}")
-    if key.dtype != query.dtype and not (autocast_dtype(key) and autocast_dtype(query)):
-        raise TypeError(f"key must have the dtype of query, {query.dtype}, got {key.dtype}")
 
 
 def _entries(name: str, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -45,12 +45,7 @@ def _demo(parser: ArgumentParser) -> None:
 def _fit(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--label", required=True, metavar="COLUMN", help="what to predict; blank where unknown")
-    add(
-        "--out",
-        type=Path,
-        metavar="DIR",
-        help="for the results (default: X-result for X.csv)",
-    )
+    add("--out", type=Path, metavar="DIR", help="for the results (default: X-result for X.csv)")
     add("--id", metavar="COLUMN", help="names the rows (default: a column called id)")
     _add_reading_options(parser)
     models = _listed(names.NODE_MODELS)

@@ -78,10 +78,8 @@ class DGSLNSettings(StackSettings, PoolSettings):
 
     def unused(self, shape: Shape) -> Unused:
         relearns = not self.fixed_graph and self.layers > 1
-        convs_learn, pools_learn = (
-            relearns or not self.context,
-            relearns and self.pooling == "hierarchical",
-        )
+        convs_learn = relearns or not self.context
+        pools_learn = relearns and self.pooling == "hierarchical"
         shared = self.share_weight and self.conv == "gcn"
         trains_graph = convs_learn or self.score not in ("cosine", "l2", "dot")
         terms = ("smoothness", "barrier", "frobenius", "divergence", "reduction")

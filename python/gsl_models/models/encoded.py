@@ -12,7 +12,6 @@ from ..data.features import dropout, matmul
 from ..nn import Layout, State, max_pool
 from ..nn.conv import gcn_norm
 from ..nn.initial import nearest_graph
-from ..nn.segments import positions
 from ..nn.text import TextEncoder
 from .base import Model, Output
 from .registry import ModelSpec, register
@@ -70,7 +69,7 @@ class Encoded(Model):
             raise ValueError("x must hold a token id for each node, as `documents` makes it")
         if limit is None:
             return state
-        nodes = (positions(state.layout) < limit).nonzero().squeeze(1)
+        nodes = (state.layout.positions < limit).nonzero().squeeze(1)
         layout, edges = state.layout, state.graph.subgraph(nodes).to_edge_index()
         return State.of(state.x[nodes], *edges, layout.graph_ids[nodes], layout.num_graphs)
 

@@ -14,7 +14,6 @@ from torch import Tensor
 import gsl_kernels as gk
 
 from ..nn import Layout
-from ..nn.segments import graph_sums
 
 TINY = 1e-12
 """The least that a degree or a norm counts as."""
@@ -121,8 +120,8 @@ def _penalties(
     layout, sizes = penalty.layout, penalty.layout.sizes.clamp_min(1)[:, None]
     total = degrees[0].new_zeros(layout.num_graphs, len(degrees))
     for i, weight in enumerate(weights):
-        total = total + weight * graph_sums(torch.stack(sums[i :: len(weights)], 1), layout) / sizes
+        total = total + weight * layout.sum(torch.stack(sums[i :: len(weights)], 1)) / sizes
     if penalty.barrier:
         logs = torch.stack(degrees, 1).clamp_min(TINY).log()
-        total = total - penalty.barrier * graph_sums(logs, layout)
+        total = total - penalty.barrier * layout.sum(logs)
     return (total / sizes).T

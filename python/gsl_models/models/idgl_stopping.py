@@ -9,7 +9,6 @@ from torch import Tensor
 import gsl_kernels as gk
 
 from ..nn import Layout
-from ..nn.segments import graph_sums
 from .idgl_passes import divide
 
 ROUNDING = 1e-3
@@ -34,7 +33,7 @@ class Change:
     """Whether the last value was, and all later ones will be, the change itself and no bound."""
 
     def __post_init__(self) -> None:
-        self.scale = graph_sums(self.norms, self.layout)
+        self.scale = self.layout.sum(self.norms)
 
     def requests(self, graph: gk.Graph) -> list[Any]:
         """What `measure` needs of the new graph, for a call of `gk.evaluate` to include."""
@@ -45,10 +44,10 @@ class Change:
     def measure(self, graph: gk.Graph, results: list[Tensor], running: Tensor) -> Tensor:
         """`[graphs]`: the change, or a bound on it above `tolerance`; NaN where not `running`."""
         previous, self.previous = self.previous, graph
-        scale = graph_sums(results[0], self.layout) if self.anchored else self.scale
+        scale = self.layout.sum(results[0]) if self.anchored else self.scale
 
         def relative(rows: Tensor) -> Tensor:
-            return divide(graph_sums(rows, self.layout), scale).where(running, torch.nan)
+            return divide(self.layout.sum(rows), scale).where(running, torch.nan)
 
         if self.exact:
             return relative(results[-1])

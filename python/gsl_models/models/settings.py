@@ -7,7 +7,7 @@ from math import inf, isfinite
 from numbers import Integral, Real
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
-from ..nn.choices import unknown
+from ..nn.choices import one_of
 
 S = TypeVar("S", bound="Settings")
 _KINDS = {int: "an integer", float: "a number", bool: "true or false", str: "text"}
@@ -157,7 +157,4 @@ class Settings:
     def from_dict(cls: type[S], values: Mapping[str, Any]) -> S:
         """Like `cls(**values)`, with a helpful `ValueError` for an unknown key."""
         names = [item.name for item in fields(cls)]
-        for key in values:
-            if key not in names:
-                raise unknown("setting", key, names)
-        return cls(**values)
+        return cls(**{one_of("setting", key, names): value for key, value in values.items()})

@@ -30,9 +30,8 @@ class Fusion(nn.Module):
             raise ValueError(f"gate must be positive, got {start}")
         self.kind, self.start = one_of("fusion", kind, FUSIONS), start
         if kind not in ("average", "learned"):
-            self.bias = nn.Parameter(
-                torch.zeros(num_nodes if num_nodes and kind == "node" else 1, 2)
-            )
+            pairs = num_nodes if num_nodes and kind == "node" else 1
+            self.bias = nn.Parameter(torch.zeros(pairs, 2))
         if kind == "feature":
             self.weight = nn.Parameter(torch.zeros(channels, 2))
 

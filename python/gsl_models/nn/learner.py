@@ -140,8 +140,7 @@ class GraphLearner(nn.Module):
     def learn(self, x: Tensor, layout: Layout) -> gk.Graph:
         """The learned graph S alone, from projected features `[nodes, width]`."""
         options: dict[str, Any] = {"score": self.score, "scale": self.scale}  # α_ij, Eq. 2
-        if layout.batch is not None:  # `key_ptr` saves a search for each row's range of keys
-            options |= {"batch": layout.batch, "key_ptr": layout.ptr}
+        options["batch"] = layout.batch
         rows = self._queries(layout)  # Eq. 3
         if self.sparsifier == "topk":  # S = softmax(M(α, k)), Eq. 5 and 6
             return gk.topk_graph(x, x, self.k, ties=self.ties, rows=rows, **options)

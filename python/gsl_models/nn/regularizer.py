@@ -8,11 +8,8 @@ from torch import Tensor
 import gsl_kernels as gk
 
 from ..data.features import to_dense
-from .choices import unknown
+from .choices import one_of
 from .state import Layout
-
-DIVERGENCES = ("squared", "kl")
-REDUCTIONS = ("mean", "sum")
 
 
 def _kl(graph: gk.Graph, x: Tensor) -> Tensor:
@@ -51,10 +48,8 @@ class Regularizer:
     reduction: str = "mean"
 
     def __post_init__(self) -> None:
-        if self.divergence not in DIVERGENCES:
-            raise unknown("divergence", self.divergence, DIVERGENCES)
-        if self.reduction not in REDUCTIONS:
-            raise unknown("reduction", self.reduction, REDUCTIONS)
+        one_of("divergence", self.divergence, ("squared", "kl"))
+        one_of("reduction", self.reduction, ("mean", "sum"))
 
     def __call__(
         self,

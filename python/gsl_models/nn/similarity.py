@@ -63,4 +63,4 @@ def draw_anchors(count: int | float | None, layout: Layout) -> tuple[Tensor | No
     """A count or a fraction of each graph's nodes, at random, and their layout; None takes all."""
     if count is None:
         return None, layout
-    return best_nodes(torch.rand(layout.num_nodes, device=layout.edge_index.device), count, layout)
+    return best_nodes(torch.rand(layout.num_nodes, device=layout.device), count, layout)

@@ -15,9 +15,8 @@ T = TypeVar("T")
 
 
 def identity_graph(size: int, device: torch.device) -> gk.Graph:
-    """Self-loops of weight 1. Built from a `TopK`, it skips the checks on an `edge_index`."""
-    own = torch.arange(size, device=device)[:, None]
-    return gk.TopK(torch.ones(size, 1, device=device), own, None, (size, size)).graph()
+    """Self-loops of weight 1."""
+    return gk.Graph.from_edge_index(torch.arange(size, device=device).expand(2, -1), None, size)
 
 
 @dataclass(eq=False)
@@ -42,9 +41,7 @@ class Layout:
     """If set, only this many first nodes may be neighbours: the training rows, beside new ones."""
     search: tuple[Tensor, Tensor] | None = None
     """For a model that searches now and then: its last search's weights, and the neighbours."""
-    _results: dict[tuple[object, bool], tuple[tuple[object, ...], Any]] = field(
-        default_factory=dict
-    )
+    _results: dict[object, tuple[tuple[object, ...], Any]] = field(default_factory=dict)
 
     @property
     def device(self) -> torch.device:
@@ -79,6 +76,18 @@ class Layout:
     def ptr(self) -> Tensor:
         """`[graphs + 1]`: the first node of each graph, and then the number of nodes."""
         return torch.nn.functional.pad(self.sizes.cumsum(0), (1, 0))
+
+    @property
+    def positions(self) -> Tensor:
+        """`[nodes]`: the number of each node within its graph."""
+        return torch.arange(self.num_nodes, device=self.device) - self.ptr[self.graph_ids]
+
+    def sum(self, values: Tensor) -> Tensor:
+        """`[graphs, ...]`: the sum of `values`, `[nodes, ...]`, over each graph's nodes."""
+        if self.num_graphs == 1:
+            return values.sum(0, keepdim=True)
+        total = values.new_zeros(self.num_graphs, *values.shape[1:])
+        return total.index_add_(0, self.graph_ids, values)
 
     def cached(self, name: object, compute: Callable[[], T], *inputs: object) -> T:
         """`compute()`, or its last result under `name` if `inputs` are the very same objects.

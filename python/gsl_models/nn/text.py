@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from ..data.features import dropout
-from .segments import positions
 from .state import Layout
 
 SHRINK_AT = 0.7
@@ -34,7 +33,7 @@ class TextEncoder(nn.Module):
         steps, widths = sizes.new_tensor(chunks).T
         widths = widths.repeat_interleave(steps)
         starts, column = widths.cumsum(0) - widths, order.argsort()[layout.graph_ids]
-        from_start, states = positions(layout), []
+        from_start, states = layout.positions, []
         from_end = layout.sizes[layout.graph_ids] - 1 - from_start
         for lstm, step in zip(self.directions, (from_start, from_end), strict=True):
             states.append(_run_lstm(lstm, words, starts[step] + column, chunks))
