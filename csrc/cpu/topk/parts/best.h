@@ -103,10 +103,11 @@ class Best {
   }
 
   GSL_INLINE void push(int lane, T score, int32_t index) {
-    Slot<T>& slot = waiting_[count_[lane]];
+    const int64_t place = count_[lane]++;
+    Slot<T>& slot = waiting_[place];
     slot.score[lane] = score;
     slot.index[lane] = index;
-    if (__builtin_expect(++count_[lane] == size_, 0)) flush();
+    if (__builtin_expect(place + 1 == size_, 0)) flush();
   }
 
   // Merges the buffered hits into the lists.
