@@ -8,7 +8,7 @@ import torch
 
 import gsl_models as gm
 from gsl_models.models import MODELS
-from gsl_models.tables import capacity
+from gsl_models.training import capacity
 
 from . import samples
 

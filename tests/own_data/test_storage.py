@@ -61,6 +61,42 @@ def test_a_version_1_checkpoint_resumes(name, tmp_path):
     assert (checkpoint.resumed_at, len(result.history)) == (3, 5)
 
 
+def table_that_version_1_read_otherwise(label):
+    rows = range(24)
+    columns = {
+        "day": [f"2024-01-{1 + i % 4:02}" for i in rows],
+        "compact": [str(20240101 + i * 5 % 24) for i in rows],
+        "store_id": [f"0{1001 + i * 7 % 5}" for i in rows],
+        "reading": ["-999" if i == 3 else f"{i % 7 / 4}" for i in rows],
+        "mass": [f"{i % 3} kg" for i in rows],
+        "year": [str(1990 + i) for i in rows],
+        "note": [f"a {'red' if i % 2 else 'blue'} one, no. {i}" for i in rows],
+        "root": ["?" if i % 5 == 0 else "club" for i in rows],
+    }
+    labels = {
+        "kind": [("p", "q", "NA")[i % 3] for i in rows],
+        "price": ["NA" if i == 5 else str(100 + 50 * (i % 6)) for i in rows],
+        "size": ["?" if i == 5 else str(i / 4) for i in rows],
+    }
+    return columns | {label: labels[label]}
+
+
+@pytest.mark.parametrize(("label", "outputs"), [("kind", 3), ("price", 6), ("size", 1)])
+def test_a_version_1_checkpoint_of_a_table_resumes_with_its_features(
+    label, outputs, tmp_path, caplog
+):
+    """It was interrupted after two epochs of four. The second fit finds it rewritten."""
+    path = tmp_path / "checkpoint-validate.pt"
+    shutil.copy(VERSION_1.with_name(f"version1-table-{label}.checkpoint"), path)
+    table, options = table_that_version_1_read_otherwise(label), {"epochs": 4, "hidden": 2}
+    for done in (2, 4):
+        result = gm.fit_table(table, label, device="cpu", checkpoints=tmp_path, **options)
+        assert f"resuming from a checkpoint after epoch {done}" in caplog.text
+        assert (result.model.shape.features, result.model.shape.outputs) == (12, outputs)
+        assert torch.equal(result.predict(table), result.predict())
+    assert gm.fit_table(table, label, **options).model.shape.features != 12
+
+
 def test_a_file_holds_only_plain_values(fitted, tmp_path):
     fitted.save(tmp_path / "model.pt")
     content = torch.load(tmp_path / "model.pt", weights_only=True)

@@ -102,7 +102,7 @@ def is_called(name: str, pattern: str) -> bool:
     return bool(re.search(rf"\b({pattern})$", words))
 
 
-def _scaled(name: str, known: np.ndarray) -> Feature:
+def scaled_feature(name: str, known: np.ndarray) -> Feature:
     """One wild value must not flatten the others, so the extremes have no say in the scale."""
     ordered, cut = np.sort(known), (len(known) + 198) // 200  # 0.5%, rounded up
     low, high = ordered[cut], ordered[-1 - cut]
@@ -114,11 +114,13 @@ def _date(table: Table, name: str) -> tuple[Any, str]:
     days, order = read_dates(table, name)
     known = days[~np.isnan(days)]
     if not (span := np.ptp(known)):
-        return _category(table, name)
+        return category_feature(table, name)
     # A cycle counts if the table covers it twice, in steps that are finer than it.
     step = np.median(np.diff(np.unique(known)))
     cycles = {cycle: period for cycle, period in CYCLES.items() if 2 * step <= period <= span / 2}
-    feature = replace(_scaled(name, known), kind="date", style=order, periods=[*cycles.values()])
+    feature = replace(
+        scaled_feature(name, known), kind="date", style=order, periods=[*cycles.values()]
+    )
     return feature, ", ".join([f"date ({order})" if order else "date", *cycles])
 
 
@@ -126,7 +128,7 @@ def _number(table: Table, name: str) -> tuple[Any, str]:
     values, mark, unit = read_numbers(table, name)
     known = values[~np.isnan(values)]
     if not len(known) or known.min() == known.max():
-        return _category(table, name)  # one value and blanks make a flag
+        return category_feature(table, name)  # one value and blanks make a flag
     if len(known) >= 10 and not unit and not (known != known.round()).any():
         years = known.min() >= 1800 and known.max() <= 2100
         counter = np.ptp(known) + 1 == len(known) and not (years or is_called(name, _QUANTITY_NAME))
@@ -134,7 +136,7 @@ def _number(table: Table, name: str) -> tuple[Any, str]:
             return None, "not used, as it only names rows"
     marks = sentinels(known)
     is_mark = np.isin(known, marks)
-    feature = replace(_scaled(name, known[~is_mark]), unit=unit, style=mark, sentinels=marks)
+    feature = replace(scaled_feature(name, known[~is_mark]), unit=unit, style=mark, sentinels=marks)
     gaps = [f"{value:g} means missing" for value in np.unique(known[is_mark])]
     return feature, ", ".join([f"number in {unit}" if unit else "number", *gaps])
 
@@ -154,10 +156,12 @@ def _text(table: Table, name: str) -> tuple[Any, str]:
     return None, "not used, as its values seldom repeat"
 
 
-def _category(table: Table, name: str, kind: str = "category", forced: bool = False) -> Any:
+def category_feature(
+    table: Table, name: str, kind: str = "category", forced: bool = False, blank: Any = NO_VALUE
+) -> tuple[Any, str]:
     cells, places = table.distinct(name)
     cells = as_codes(cells) if kind == "code" else cells
-    counts = count_levels(cells, places, [""] if forced else NO_VALUE)
+    counts = count_levels(cells, places, [""] if forced else blank)
     common = Counter(dict(counts.most_common(MOST_LEVELS)))
     repeated = sum(count for count in common.values() if count > 1)
     if not counts or repeated == len(table) == max(counts.values()):
@@ -173,7 +177,7 @@ def _category(table: Table, name: str, kind: str = "category", forced: bool = Fa
 def read_column(table: Table, name: str, categorical: bool = False) -> tuple[Any, str]:
     """The column's `Feature`, or None, and its words in the summary. A sample decides its kind."""
     if categorical:
-        return _category(table, name, forced=True)
+        return category_feature(table, name, forced=True)
     spread = {name: table.columns[name][:: len(table) // 300 + 1]}
     for part in (Table("", spread, ()), table):  # a column that is mostly blank is seen whole
         cells = [cell for cell in part.texts(name) if cell.casefold() not in MISSING][:300]
@@ -184,5 +188,5 @@ def read_column(table: Table, name: str, categorical: bool = False) -> tuple[Any
     if cells and (spelled or serial or all(map(COMPACT.fullmatch, cells))):
         return _date(table, name)
     if is_called(name, CODE_NAME) or any(re.fullmatch(r"0\d+", cell) for cell in cells):
-        return _category(table, name, "code")
-    return _number(table, name) if holds_numbers(cells) else _category(table, name)
+        return category_feature(table, name, "code")
+    return _number(table, name) if holds_numbers(cells) else category_feature(table, name)

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
-from .capacity import require_memory
+from ..training.capacity import require_memory
 from .numbers import is_number
 from .table import Table, note, quoted, similar_text
 

@@ -17,9 +17,10 @@ from ..data.splits import Split, is_labelled, random_split
 from ..models import find_model
 from ..presets import resolve
 from ..training import Callback, Checkpoint, Result, Trainer, fit
+from ..training.capacity import require_memory, training_bytes
 from ..training.devices import find_device
 from ..training.tasks import task_loss
-from .capacity import require_memory, training_bytes
+from . import version1
 from .columns import encode, read_column
 from .edges import both_ways, given_edges
 from .labels import read_labels
@@ -121,14 +122,19 @@ def fit_table(
     inputs = [Path(given).resolve() for given in (table, edges) if isinstance(given, str | Path)]
     ignore, categorical = ([n] if isinstance(n, str) else n for n in (ignore, categorical))
     table = read_table(table, [label, *ignore, *categorical, id or "id"], **reading)
-    label = table.require(label)
+    if checkpoints is not None:
+        table.version = Checkpoint(Path(checkpoints, CHECKPOINTS[0])).first_version()
+    label, column = (
+        table.require(label),
+        version1.read_column if table.version == 1 else read_column,
+    )
     ignore, categorical = ([table.require(n) for n in names] for names in (ignore, categorical))
     id = table.require(id) if id else table.id_column(["id", ""], [label, *ignore, *categorical])
     if id == label:
         raise ValueError(f"column {quoted(label)} cannot be both the label and the id")
     target, labels = read_labels(table, label, task, unlabelled, label in categorical)
     roles = dict.fromkeys(["", *ignore], "not used") | {id: "the rows' names", label: str(target)}
-    read = {n: read_column(table, n, n in categorical) for n in table.columns if n not in roles}
+    read = {n: column(table, n, n in categorical) for n in table.columns if n not in roles}
     note(_summary(table, roles | {name: how for name, (_, how) in read.items()}))
     if not (features := [feature for feature, _ in read.values() if feature]):
         raise ValueError(f"{table.source} has no column that can serve as a feature")

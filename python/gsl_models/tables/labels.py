@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from . import version1
 from .categories import count_levels, level_numbers, merge_lookalikes
 from .columns import CODE_NAME, is_called
 from .numbers import MISSING, NO_VALUE, holds_numbers, is_number, read_numbers, sentinels
@@ -90,12 +91,15 @@ def read_labels(
 ) -> tuple[Target, np.ndarray]:
     """The target, and each row's class number (-1 if none) or scaled value (NaN if none)."""
     cells, places = table.distinct(name)
-    marks = {"", unlabelled or ""}
-    marks |= _unlabelled(table, name, [cell for cell in cells if cell not in marks], categorical)
+    marks, old = {"", unlabelled or ""}, table.version == 1
+    if not (old and unlabelled):
+        find = version1.unlabelled if old else _unlabelled
+        marks |= find(table, name, [cell for cell in cells if cell not in marks], categorical)
     cells = ["" if cell in marks else cell for cell in cells]
     table = replace(table, columns=table.columns | {name: pa.array(cells).take(places)})
     counts, task = count_levels(cells, places, [""]), "classification" if categorical else task
-    regress = _is_regression(table, name, counts) if task == "auto" else task == "regression"
+    is_regression = version1.is_regression if old else _is_regression
+    regress = is_regression(table, name, counts) if task == "auto" else task == "regression"
     if len(counts) > 1 and regress:
         values = read_numbers(table, name)[0]
         shift, scale = float(np.nanmean(values)), float(np.nanstd(values)) or 1.0

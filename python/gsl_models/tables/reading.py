@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 from pandas.io.common import get_handle
 
-from .capacity import require_memory
+from ..training.capacity import require_memory
 from .dates import ORDERS
 from .delimited import read_delimited
 from .numbers import parse

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from ..training import Result
-from .capacity import require_memory, training_bytes
+from ..training.capacity import require_memory, training_bytes
 from .columns import Feature, encode
 from .edges import both_ways, given_edges
 from .labels import Target

@@ -42,6 +42,7 @@ class Table:
     decimal: str | None = None  # this and the next two are the user's options
     dates: str | None = None
     encoding: str | None = None
+    version: int | None = None  # the format of the checkpoint to resume, if there is one
     edges: dict[str, np.ndarray] = field(default_factory=dict)  # edge_index and edge_weight
     parsed: dict[Any, np.ndarray] = field(default_factory=dict, init=False)  # by read_numbers
 

@@ -87,8 +87,16 @@ class Checkpoint(Callback):
         self.resumed_at = 0
         """The epochs that the file held."""
 
+    def first_version(self) -> int:
+        """The format version in which the file's run began, or this one's if there is no file."""
+        if not self.path.exists():
+            return VERSION
+        content = read_file(self.path, FORMAT, VERSION, "checkpoint")
+        return content.get("first version", content["version"])
+
     def on_start(self, trainer: Trainer) -> None:
         self._run, self._written = _fingerprint(trainer), -inf
+        self._first_version = self.first_version()
         if not self.path.exists():
             return
         content = read_file(self.path, FORMAT, VERSION, "checkpoint")
@@ -106,5 +114,5 @@ class Checkpoint(Callback):
     def on_epoch(self, trainer: Trainer) -> None:
         if trainer.finished or monotonic() - self._written >= self.seconds:
             content = {"run": self._run, "state": trainer.state_dict()}
-            write_file(self.path, FORMAT, VERSION, content)
+            write_file(self.path, FORMAT, VERSION, content | {"first version": self._first_version})
             self._written = monotonic()
