@@ -15,7 +15,7 @@ from ..ops.ties import check_rule
 from ..ops.topk import TopK
 from ..primitives import checks
 from ..primitives.indices import check_batch
-from ..primitives.lowering import Scope, checked_operands, plan
+from ..primitives.lowering import Scope, align_operands, plan
 from ..scores import Score
 from .agreement import Call, agree
 from .functions import RingAggregate, RingSelect, Search
@@ -117,7 +117,7 @@ def topk(
     """
     scope = Scope(is_causal=is_causal, batch=batch, key_batch=key_batch, exclude_self=exclude_self)
     with agree(group, query, *_NUMBERS) as call:
-        query, key = checked_operands(query, key, allow_sparse=False)
+        query, key = align_operands(query, key, allow_sparse=False)
         job, scope = _plan(call, query, key, k, score, scale, scope, backend)
     values, indices, ring = _search(call, job, scope, group, backend)
     return TopK(values, indices, None, (query.shape[-2], ring.starts[-1]), backend)

@@ -384,7 +384,10 @@ class Graph(ABC):
         """The `x` of `smoothness`, as `[n, d]`."""
         self._check_square("smoothness")
         checks.check_tensor("x", x, FLOATS, self.device, sparse=True)
-        (check_sparse if is_sparse(x) else checks.check_features)("x", x)
+        if is_sparse(x):
+            check_sparse("x", x)
+        else:
+            checks.check_features("x", x)
         if prod(x.shape[:-1]) != self.shape[0]:
             raise ValueError(f"x must have the graph's {self.shape[0]} rows, got {list(x.shape)}")
         return Signal(as_sparse("x", x) if is_sparse(x) else self._widen(x.flatten(0, -2)))

@@ -55,8 +55,9 @@ class LowRankGraph(ImplicitGraph):
         sides = []
         for side, factor in ((self.left, rows), (self.right, cols)):
             if factor is not None:
-                factor = torch.as_tensor(factor, dtype=side.dtype).to(side, copy=True)
-                side = side * factor[..., None]
+                if isinstance(factor, Tensor):
+                    factor = factor.to(side, copy=True)[..., None]
+                side = side * factor
                 if not known_finite(side):
                     return super()._scale(rows, cols)
             sides.append(side)

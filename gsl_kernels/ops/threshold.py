@@ -16,7 +16,7 @@ from ..graph import Graph, blocks, low_rank
 from ..graph.implicit import ImplicitGraph, graph_of
 from ..graph.listing import Term
 from ..primitives import checks
-from ..primitives.lowering import Scope, checked_operands, lower_spans, plan
+from ..primitives.lowering import Scope, align_operands, lower_spans, plan
 from ..primitives.registration import has_values
 from ..scores import Score, WeightedCosine
 
@@ -62,7 +62,7 @@ def threshold_graph(
     """
     if store is not None:
         checks.check_flag("store", store)
-    query, key = checked_operands(query, key)
+    query, key = align_operands(query, key)
     scope = Scope(None, False, batch, key_batch, ptr, key_ptr, exclude_self=exclude_self)
     arguments = query, key, eps, score, scope, backend
     if store is not None or isinstance(eps, Tensor) or torch.compiler.is_compiling():

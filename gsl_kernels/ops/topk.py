@@ -11,7 +11,7 @@ from ..backends.weights import softmax, sparsemax
 from ..graph import Graph, StoredGraph
 from ..primitives import checks
 from ..primitives.indices import checked_index
-from ..primitives.lowering import Scope, checked_operands, plan
+from ..primitives.lowering import Scope, align_operands, plan
 from ..primitives.registration import has_values
 from ..primitives.select import rescore, run_selection
 from ..scores import Score
@@ -145,7 +145,7 @@ def topk(
         >>> values[0], indices[0]
         (tensor([-1., -9.]), tensor([1, 2]))
     """
-    query, key = checked_operands(query, key)
+    query, key = align_operands(query, key)
     scope = Scope(attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self)
     job, rows, order = plan(query, key, k, score, scale, scope, backend)
     values, indices, _ = run_selection(job, backend)
@@ -182,7 +182,7 @@ def edge_scores(
         tensor([[2., -inf],
                 [2., 4.]])
     """
-    query, key = checked_operands(query, key)
+    query, key = align_operands(query, key)
     job = plan(query, key, 1, score, scale, Scope(rows=rows), backend).job
     checks.check_tensor("indices", indices, checks.INTEGERS, query.device)
     if indices.shape[:-1] != job.query.shape[:-1]:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..backends.contracts import heads
 from ..graph import Graph
-from ..primitives.lowering import Scope, checked_operands, plan
+from ..primitives.lowering import Scope, align_operands, plan
 from ..scores import Score
 from .ties import check_rule, select_weights
 from .topk import TopK, neighbour_graph
@@ -52,7 +52,7 @@ def topk_graph(
                 [0.5000, 0.5000, 0.0000],
                 [0.0000, 0.0000, 1.0000]])
     """
-    query, key = checked_operands(query, key)
+    query, key = align_operands(query, key)
     check_rule(normalize, ties)
     scope = Scope(attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self)
     job, rows, _ = plan(query, key, k, score, scale, scope, backend, normalize == "softmax")

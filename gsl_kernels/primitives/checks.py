@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from numbers import Integral, Real
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +22,11 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def check_tensor(
-    name: str, x: object, dtypes: Sequence[torch.dtype], device: Any = None, sparse: bool = False
+    name: str,
+    x: object,
+    dtypes: Sequence[torch.dtype],
+    device: torch.device | None = None,
+    sparse: bool = False,
 ) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")

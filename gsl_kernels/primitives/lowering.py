@@ -91,7 +91,7 @@ def check_operands(query: Tensor, key: Tensor, allow_sparse: bool) -> None:
     checks.check_key_count(m)
 
 
-def checked_operands(query: Tensor, key: Tensor, allow_sparse: bool = True) -> list[Tensor]:
+def align_operands(query: Tensor, key: Tensor, allow_sparse: bool = True) -> list[Tensor]:
     """`check_operands`, then `align_heads`."""
     check_operands(query, key, allow_sparse)
     return [query, key] if key is query else align_heads({"query": query, "key": key})

@@ -199,8 +199,17 @@ def select_sparse(
     if k == 0 or len(query_ptr) == 1:
         return _like_select_sparse(query, query_ptr, k, backend)
     sides = sparse_sides((query, query_ptr, query_col, key, key_ptr, key_col), width)
-    job = Selection("none", sides[0].featureless(), sides[1].featureless(), k=k, sparse=sides)
-    job = job._replace(row_scale=row_scale, scale=scale)
-    job = job._replace(mask=mask, spans=spans, exclude_self=exclude_self)
+    job = Selection(
+        "none",
+        query=sides[0].featureless(),
+        key=sides[1].featureless(),
+        row_scale=row_scale,
+        mask=mask,
+        spans=spans,
+        scale=scale,
+        exclude_self=exclude_self,
+        k=k,
+        sparse=sides,
+    )
     values, indices, _ = resolve(backend, query.device).select(job)
     return values, indices

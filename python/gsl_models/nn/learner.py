@@ -139,8 +139,8 @@ class GraphLearner(nn.Module):
 
     def learn(self, x: Tensor, layout: Layout) -> gk.Graph:
         """The learned graph S alone, from projected features `[nodes, width]`."""
-        options: dict[str, Any] = {"score": self.score, "scale": self.scale}  # α_ij, Eq. 2
-        options["batch"] = layout.batch
+        # α_ij, Eq. 2, within each graph
+        options: dict[str, Any] = {"score": self.score, "scale": self.scale, "batch": layout.batch}
         rows = self._queries(layout)  # Eq. 3
         if self.sparsifier == "topk":  # S = softmax(M(α, k)), Eq. 5 and 6
             return gk.topk_graph(x, x, self.k, ties=self.ties, rows=rows, **options)

@@ -106,8 +106,8 @@ class Scaler(nn.Module):
         if self.kind != "columns":
             return x if self.kind == "none" else features.unit_norm(x, 1)
         shift, factor = (part.to(x.device, x.dtype) for part in (self.shift, self.factor))
-        fills_in = features.is_sparse(x) and shift.ne(0).float().mean() > features.CSR_MAX_DENSITY
-        if fills_in or not features.is_sparse(x):
+        most_shifted = features.CSR_MAX_DENSITY * len(shift)
+        if not features.is_sparse(x) or shift.count_nonzero() > most_shifted:
             return (features.to_dense(x) - shift).mul_(factor)
         if shift.any():
             first_row = torch.zeros(x.shape[0], dtype=torch.int64, device=x.device)

@@ -19,7 +19,8 @@ def as_codes(cells: Sequence[str]) -> list[str]:
 
 def count_levels(cells: Sequence[str], places: np.ndarray, blank: Collection[str]) -> Counter[str]:
     """How often each cell that is not `blank` occurs, under the spelling that came first."""
-    spelling, counts = dict[str, str](), Counter[str]()
+    spelling: dict[str, str] = {}
+    counts: Counter[str] = Counter()
     for cell, count in zip(cells, np.bincount(places).tolist(), strict=True):
         if cell not in blank:
             counts[spelling.setdefault(same_text(cell), cell)] += count

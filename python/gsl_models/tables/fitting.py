@@ -124,17 +124,15 @@ def fit_table(
     table = read_table(table, [label, *ignore, *categorical, id or "id"], **reading)
     if checkpoints is not None:
         table.version = Checkpoint(Path(checkpoints, CHECKPOINTS[0])).first_version()
-    label, column = (
-        table.require(label),
-        version1.read_column if table.version == 1 else read_column,
-    )
+    reader = version1.read_column if table.version == 1 else read_column
+    label = table.require(label)
     ignore, categorical = ([table.require(n) for n in names] for names in (ignore, categorical))
     id = table.require(id) if id else table.id_column(["id", ""], [label, *ignore, *categorical])
     if id == label:
         raise ValueError(f"column {quoted(label)} cannot be both the label and the id")
     target, labels = read_labels(table, label, task, unlabelled, label in categorical)
     roles = dict.fromkeys(["", *ignore], "not used") | {id: "the rows' names", label: str(target)}
-    read = {n: column(table, n, n in categorical) for n in table.columns if n not in roles}
+    read = {n: reader(table, n, n in categorical) for n in table.columns if n not in roles}
     note(_summary(table, roles | {name: how for name, (_, how) in read.items()}))
     if not (features := [feature for feature, _ in read.values() if feature]):
         raise ValueError(f"{table.source} has no column that can serve as a feature")

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from xml.sax.saxutils import escape
 
 import numpy as np
 import pandas as pd
@@ -22,7 +23,7 @@ OUTPUTS = ("predictions.csv", "graph.csv", "graph.graphml", "graph.npz", *PICTUR
 
 def _xml(text: str) -> str:
     """Safe as an attribute or as content. Most control characters XML cannot hold at all."""
-    text = re.sub('[&<>"\n\r\t]', lambda found: f"&#{ord(found[0])};", text)
+    text = escape(text, {'"': "&quot;", "\n": "&#10;", "\r": "&#13;", "\t": "&#9;"})
     return re.sub("[\x00-\x1f\ufffe\uffff]", lambda found: ascii(found[0])[1:-1], text)
 
 

@@ -54,7 +54,7 @@ def read_file(path: Any, expected: Collection[str], encoding: Any, sheet: Any = 
             raise ValueError(f"{path} has the sheets {quoted(*content)}: name one with --sheet")
         cells = content[found[0]].replace(r"^(\d{4}-\d\d-\d\d) 00:00:00$", r"\1", regex=True)
         return cells.to_csv(header=False, index=False).encode()
-    if not isinstance(content, bytes) or (not encoding and content.isascii()):
+    if not isinstance(content, bytes) or (not encoding and content.isascii()):  # UTF-8 as it is
         return content
     try:
         text = content.decode(encoding or "utf-8")

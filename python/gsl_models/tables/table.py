@@ -42,7 +42,7 @@ class Table:
     decimal: str | None = None  # this and the next two are the user's options
     dates: str | None = None
     encoding: str | None = None
-    version: int | None = None  # the format of the checkpoint to resume, if there is one
+    version: int | None = None  # 1 if it must be read as a run of format version 1 read it
     edges: dict[str, np.ndarray] = field(default_factory=dict)  # edge_index and edge_weight
     parsed: dict[Any, np.ndarray] = field(default_factory=dict, init=False)  # by read_numbers
 

@@ -27,7 +27,7 @@ def read_column(table: Table, name: str, categorical: bool) -> tuple[Any, str]:
         if np.ptp(known := values[~np.isnan(values)]):
             return scaled_feature(name, known), "number"
     feature, how = category_feature(table, name, forced=categorical, blank=[""])
-    return (None, "not used") if how == "free text" else (feature, how)
+    return (None, "not used") if feature and feature.kind == "text" else (feature, how)
 
 
 def unlabelled(table: Table, name: str, cells: list[str], categorical: bool) -> set[str]:

@@ -1,6 +1,6 @@
 """Refusing a job that cannot fit in memory, before it starts."""
 
-from collections import defaultdict
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,9 @@ def available_bytes() -> int:
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):  # no such file, or "max"
             free.append(int(Path("/sys/fs/cgroup", name).read_text()) - held.rss)
-    if psutil.LINUX and (limit := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) >= 0:
-        free.append(limit - held.vms)
+    if sys.platform == "linux":
+        limit = psutil.Process().rlimit(psutil.RLIMIT_AS)[0]
+        free += [limit - held.vms] if limit != psutil.RLIM_INFINITY else []
     return max(min(free), 0)
 
 
@@ -29,15 +30,19 @@ def require_memory(needed: float, job: str, free: int | None = None) -> None:
 
 def training_bytes(settings: Any, rows: int, features: int, outputs: int, edges: int) -> int:
     """An estimate from the sizes of the tensors that a training step keeps."""
-    usual = {"layers": 1, "k": 10, "steps": 2, "conv": "gcn"}
-    s = defaultdict[str, Any](int, usual | {name: x for name, x in vars(settings).items() if x})
-    layers, hidden = s["layers"], s["hidden"]
-    k = rows if s["sparsifier"] in ("dense", "knn") else min(s["k"], rows)
-    pairs = rows * (k * (1 + s["symmetric"]) + min(s["initial_k"], rows)) + edges
-    per_pair = 200 + (0 if s["conv"] == "gcn" else 12 * max(features, hidden))
-    per_row = 8 * features + 5 * hidden * layers + (2 * s["steps"] + 10) * outputs
+
+    def setting(name: str, default: Any) -> Any:
+        return getattr(settings, name, default) or default
+
+    layers, hidden = setting("layers", 1), settings.hidden
+    k = rows if setting("sparsifier", "topk") in ("dense", "knn") else setting("k", 10)
+    k = min(k, rows) * (1 + setting("symmetric", False))
+    pairs = rows * (k + min(setting("initial_k", 0), rows)) + edges
+    per_pair = 200 + (0 if setting("conv", "gcn") == "gcn" else 12 * max(features, hidden))
+    per_row = 8 * features + 5 * hidden * layers + (2 * setting("steps", 2) + 10) * outputs
     # IDGL keeps an embedding for each head of each pass, and each pass's edges under top_k.
-    per_row += 4 * s["heads"] * features + s["iterations"] * hidden * (8 + 4 * s["heads"])
-    pairs += (s["iterations"] + 1) * rows * min(s["top_k"], rows)
+    passes, heads = setting("iterations", 0), setting("heads", 0)
+    per_row += 4 * heads * features + passes * hidden * (8 + 4 * heads)
+    pairs += (passes + 1) * rows * min(setting("top_k", 0), rows)
     weights = hidden * (features + outputs + hidden * (layers - 1))
     return 4 * rows * per_row + layers * pairs * per_pair + 24 * weights

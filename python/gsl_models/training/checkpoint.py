@@ -8,6 +8,7 @@ from itertools import product
 from math import inf
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,6 +59,10 @@ def _version_1_fingerprints(trainer: Trainer) -> Iterator[str]:
         yield _digest(trainer, replace(now, preset=preset, scaling=scaling), hashed, y)
 
 
+def _first_version(content: dict[str, Any]) -> int:
+    return content.get("first version", content["version"])
+
+
 class Checkpoint(Callback):
     """A callback that saves a run as it goes, and resumes it if `path` exists.
 
@@ -91,15 +96,15 @@ class Checkpoint(Callback):
         """The format version in which the file's run began, or this one's if there is no file."""
         if not self.path.exists():
             return VERSION
-        content = read_file(self.path, FORMAT, VERSION, "checkpoint")
-        return content.get("first version", content["version"])
+        return _first_version(read_file(self.path, FORMAT, VERSION, "checkpoint"))
 
     def on_start(self, trainer: Trainer) -> None:
         self._run, self._written = _fingerprint(trainer), -inf
-        self._first_version = self.first_version()
+        self._first_version = VERSION
         if not self.path.exists():
             return
         content = read_file(self.path, FORMAT, VERSION, "checkpoint")
+        self._first_version = _first_version(content)
         state, old = content["state"], content["version"] == 1
         if content["run"] not in (_version_1_fingerprints(trainer) if old else [self._run]):
             raise OtherRunError(
