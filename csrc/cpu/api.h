@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/score.h"
+#include "cpu/topk/routes.h"
 
 namespace gsl::cpu {
 
@@ -27,12 +28,6 @@ struct Mask {
 
   explicit operator bool() const { return data; }
 };
-
-// The routes of topk/select.h. The last three say how a route's scan went: with each pair scored
-// once for both its rows, with the keys shared among threads, or again for a screen's unsettled
-// rows.
-GSL_ENUM(Route, kCsr, kAdditive, kTree, kNonzeros, kInt8Screen, kInt16Screen, kFloat32Screen,
-         kExact, kTriangle, kSplitKeys, kUnsettled)
 
 struct SelectJob {
   Dtype dtype;

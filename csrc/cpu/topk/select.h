@@ -23,8 +23,7 @@ void select(const SelectJob& job, const Runtime& runtime) {
   Scheduler<T> scheduler(job, runtime);
   const Tuning<T>& tuning = scheduler.tuning;
   const bool l2 = job.pair == Pair::kL2, dot_or_l2 = l2 || job.pair == Pair::kDot;
-  const bool points = l2 && job.dim >= 1 && job.dim <= kTreeDims && !job.mask && !job.key_bias;
-  if (points && tuning.tree_pays() && Forest<T>::search_trees(job, runtime)) return;
+  if (tree_pays(tuning) && Forest<T>::search_trees(job, runtime)) return;
   if (dot_or_l2 && tuning.nonzeros_pay() && multiply_nonzeros(scheduler)) return;
 
   const bool bounded = dot_or_l2 && !job.key_bias && !job.float_mask() && job.dim <= 16384;

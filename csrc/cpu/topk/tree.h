@@ -18,6 +18,15 @@ namespace gsl::cpu::GSL_ISA {
 constexpr int kTreeDims = 8;
 constexpr int kLeaf = 32;
 
+// A tree skips fewer boxes as k and the dimension grow, so it then needs more points.
+template <class T>
+bool tree_pays(const Tuning<T>& tuning) {
+  const SelectJob& job = tuning.job;
+  if (job.pair != Pair::kL2 || job.dim < 1 || job.dim > kTreeDims) return false;
+  const double enough = (500 + 12.0 * job.k) * std::max(1.0, std::exp2((job.dim - 3) * 0.6));
+  return !job.mask && !job.key_bias && tuning.mean_keys >= enough && tuning.reuses_keys(enough);
+}
+
 // Rows `[begin, end)` of one head.
 struct Range {
   int64_t head, begin, end;

@@ -26,12 +26,6 @@ struct Tuning {
     return mean_keys * job.queries * job.heads >= times * job.keys * job.key_heads;
   }
 
-  // A tree skips fewer boxes as k and the dimension grow, so it then needs more points.
-  bool tree_pays() const {
-    const double enough = (500 + 12.0 * job.k) * std::max(1.0, std::exp2((job.dim - 3) * 0.6));
-    return mean_keys >= enough && reuses_keys(enough);
-  }
-
   // True if at most about one entry in 12 is not zero, in a sample of the keys.
   bool nonzeros_pay() const {
     if (job.dim < 64 || !reuses_keys(128)) return false;
