@@ -43,6 +43,8 @@ void bind(py::module_& module, const std::string& name,
 PYBIND11_MODULE(_gsl_kernels, module) {
   active = supported_kernels().back();
   bind(module, "select", &Kernels::select);
+  bind(module, "within", &Kernels::within);
+  bind(module, "gather_lists", &Kernels::gather_lists);
   bind(module, "edge_pairs", &Kernels::edge_pairs);
   bind(module, "edge_sum", &Kernels::edge_sum);
   bind(module, "unit_rows", &Kernels::unit_rows);

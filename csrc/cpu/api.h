@@ -62,6 +62,42 @@ struct SelectJob {
   int64_t key_head(int64_t head) const { return head / (heads / key_heads); }
 };
 
+// A list of ascending keys and their scores for each query. The lists lie in any order.
+struct Lists {
+  int64_t* starts;  // [queries]
+  int32_t* keys;
+  void* scores;
+  GSL_FIELDS(starts, keys, scores)
+};
+
+// Counts and lists the keys whose l2 score is above their query's level, or is NaN.
+struct WithinJob {
+  Dtype dtype;
+  int64_t queries, keys, dim;
+  const void* query;     // [queries, dim]
+  const void* key;       // [keys, dim]
+  const void* level;     // [queries]
+  const int64_t* spans;  // as in SelectJob; the keys of two queries are the same or disjoint
+  int64_t exclude_self;
+  double most_work;  // in keys scored for a query: if a probe finds more, nothing is written
+  int64_t room;      // in `lists`, which are complete only if the counts add up to no more
+  int64_t* counts;   // [queries]
+  Lists lists;
+  GSL_FIELDS(dtype, queries, keys, dim, query, key, level, spans, exclude_self, most_work, room,
+             counts, lists)
+};
+
+// Copies lists to edges, in the order of the queries.
+struct GatherListsJob {
+  Dtype dtype;
+  int64_t queries, first_row;
+  Lists lists;
+  const int64_t* ptr;  // [queries + 1]: where each query's edges go
+  int64_t *row, *col;
+  void* values;
+  GSL_FIELDS(dtype, queries, first_row, lists, ptr, row, col, values)
+};
+
 struct Edges {
   const int64_t* row;  // null: `col` is [rows, count / rows], numbered within each key head
   const int64_t* col;
@@ -153,6 +189,8 @@ struct Runtime {
 struct Kernels {
   const char* name;
   void (*select)(const SelectJob&, const Runtime&);
+  void (*within)(const WithinJob&, const Runtime&);
+  void (*gather_lists)(const GatherListsJob&, const Runtime&);
   void (*edge_pairs)(const EdgePairsJob&, const Runtime&);
   void (*edge_sum)(const EdgeSumJob&, const Runtime&);
   void (*unit_rows)(const UnitRowsJob&, const Runtime&);

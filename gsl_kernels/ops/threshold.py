@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..backends.contracts import heads
 from ..backends.dtypes import accumulator
 from ..formula import nodes as f
 from ..formula.nodes import Node
 from ..formula.ranking import ranking
 from ..formula.sweep import Grid
-from ..graph import Graph, blocks, low_rank
+from ..graph import Graph, blocks, low_rank, radius
 from ..graph.implicit import ImplicitGraph, graph_of
 from ..graph.listing import Term
 from ..primitives import checks
@@ -38,6 +39,8 @@ def threshold_graph(
     """The graph `S ⊙ [S > eps]` of the scores S, without the n×m matrix.
 
     Gradients flow through the kept scores, not through the comparison. A NaN score is kept.
+    With `score="l2"` and `eps=-r**2` it joins the points that are closer than r, which on the CPU
+    and in up to 15 dimensions a k-d tree finds without scoring all pairs.
     Arguments not listed here are those of `topk`.
 
     Args:
@@ -45,9 +48,9 @@ def threshold_graph(
             become blocks along the graph's diagonal.
         key: `[..., m, d]`. If it is the same tensor as `query`, the backward pass is quicker.
         eps: A number, or a tensor with a level for each query: `[n]`, or `[..., n, 1]`.
-        store: True lists the edges now, and False recomputes them in tiles at each use. By
-            default the quickest kind of graph that fits a fixed budget is chosen: one of those
-            two, two thin factors, or dense blocks. All have the same edges and weights.
+        store: True lists the edges now, and False finds them again at each use. By default
+            the quickest kind of graph that fits a budget is chosen: one of those two, two thin
+            factors, or dense blocks. All have the same edges and weights.
 
     Returns:
         An n×m graph.
@@ -65,14 +68,17 @@ def threshold_graph(
     query, key = align_operands(query, key)
     scope = Scope(None, False, batch, key_batch, ptr, key_ptr, exclude_self=exclude_self)
     arguments = query, key, eps, score, scope, backend
-    if store is not None or isinstance(eps, Tensor) or torch.compiler.is_compiling():
-        return graph_of(*_formula(*arguments), store)
+    chooses = store is None and not isinstance(eps, Tensor) and not torch.compiler.is_compiling()
 
     # A batch is embedded block by block, as all of it at once could be far larger than its scores.
     batched = batch is not None or ptr is not None
-    if batched and (kept := _block_graph(*arguments)):
+    if chooses and batched and (kept := _block_graph(*arguments)):
         return kept
-    term, grid, work = _formula(*arguments)
+    term, grid, work, level = _formula(*arguments)
+    if found := radius.searched(term, grid, level, heads(query), exclude_self, store):
+        return found
+    if not chooses:
+        return graph_of(term, grid, work, store)
     factors = _factors(term, grid, eps)
     graph = graph_of(term, grid, work, False if factors and eps < 0 else None)
     if not isinstance(graph, ImplicitGraph):
@@ -84,11 +90,12 @@ def threshold_graph(
 
 def _formula(
     query: Tensor, key: Tensor, eps: float | Tensor, score: str | Score, scope: Scope, backend: str
-) -> tuple[Term, Grid, int]:
-    """The graph as a formula, its grid, and the multiply-adds of one score."""
+) -> tuple[Term, Grid, int, Node]:
+    """The graph as a formula, its grid, the multiply-adds of one score, and its threshold."""
     job = plan(query, key, 1, score, None, scope, backend).job
     eligible, _, value, grid, work = ranking(job, backend)
-    return Term(f.mul(f.above(value, _level(eps, query, grid)), eligible), value), grid, work
+    level = _level(eps, query, grid)
+    return Term(f.mul(f.above(value, level), eligible), value), grid, work, level
 
 
 def _factors(term: Term, grid: Grid, eps: Any) -> tuple[Tensor, ...] | None:
@@ -131,7 +138,8 @@ def _copy(x: Any) -> Any:
 
 
 def _implicit_graph(inputs: list[Any], eps: float, scope: Scope, backend: str) -> Graph:
-    return graph_of(*_formula(*blocks.embedded(*inputs), eps, "dot", scope, backend), False)
+    term, grid, _, _ = _formula(*blocks.embedded(*inputs), eps, "dot", scope, backend)
+    return ImplicitGraph((term,), grid)
 
 
 def _level(eps: float | Tensor, query: Tensor, grid: Grid) -> Node:
