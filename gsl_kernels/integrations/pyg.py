@@ -10,7 +10,6 @@ from torch_geometric import transforms
 from torch_geometric.data import Data
 from torch_geometric.nn import EdgeConv, aggr
 from torch_geometric.typing import OptTensor, PairOptTensor, PairTensor
-from torch_geometric.utils import to_undirected
 
 from ..ops.knn import knn, knn_graph, nearest_edges
 from ..primitives.checks import check_count
@@ -103,6 +102,13 @@ class DynamicEdgeConv(EdgeConv):
         return f"{type(self).__name__}(nn={self.nn}, k={self.k})"
 
 
+def _undirected(edges: Tensor, num_nodes: int) -> Tensor:
+    """PyG's `to_undirected`, with each edge as one integer, so that nothing is permuted."""
+    bits = num_nodes.bit_length()
+    entries = (edges << bits).bitwise_or_(edges.flip(0)).flatten().unique()
+    return torch.stack((entries >> bits, entries & ((1 << bits) - 1)))
+
+
 class KNNGraph(transforms.KNNGraph):
     """`torch_geometric.transforms.KNNGraph`: replaces the edges by those of `knn_graph(pos)`.
 
@@ -123,6 +129,6 @@ class KNNGraph(transforms.KNNGraph):
             raise ValueError("KNNGraph needs the points in data.pos")
         edges = knn_graph(data.pos, self.k, data.batch, self.loop, self.flow, self.cosine)
         if self.force_undirected:
-            edges = to_undirected(edges, num_nodes=data.num_nodes)
+            edges = _undirected(edges, len(data.pos))
         data.edge_index, data.edge_attr, data.edge_weight = edges, None, None
         return data

@@ -58,7 +58,7 @@ def lowest_degree_nodes(
     target = checked_index(edge_index, "edge_index", 0, num_nodes, False)[1]
     degree = torch.bincount(target, minlength=num_nodes)
     if batch is None:
-        batch = torch.zeros_like(degree)
+        return _lowest(degree, int(sample_sizes(torch.tensor([num_nodes], device="cpu"), sample)))
     checks.check_vector("batch", batch, checks.INTEGERS, edge_index.device, num_nodes)
     check_batch("batch", batch)
 
@@ -69,3 +69,12 @@ def lowest_degree_nodes(
         torch.arange(num_nodes, device=order.device) < (sizes.cumsum(0) - sizes + counts)[graph]
     )
     return torch.empty_like(chosen).scatter_(0, order, chosen).nonzero().squeeze(1)
+
+
+def _lowest(degree: Tensor, count: int) -> Tensor:
+    """The `count` nodes of lowest degree in one graph. A histogram finds the cut, with no sort."""
+    at_most = degree.bincount(minlength=1).cumsum(0)
+    cut = int((at_most < count).sum())
+    tied = (degree == cut).nonzero().squeeze(1)
+    chosen = (degree <= cut).index_fill_(0, tied[len(tied) - (int(at_most[cut]) - count) :], False)
+    return chosen.nonzero().squeeze(1)
