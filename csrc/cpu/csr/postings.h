@@ -132,13 +132,8 @@ class CsrStrip {
     marks_.resize(ceil_div(keys.lists(), 64));
     slots_.reserve(keys.lists());
     chunk_.reserve(std::min(kChunk, keys.rows) * G);
-    for_width(keys.run, [&, marks = marks_.data()](auto H) {
-      for (int64_t p = query.ptr[row], end = query.ptr[row + lanes], last = -1; p < end; ++p) {
-        const int32_t own = uint32_t(query.col[p]) / H;
-        if (own == std::exchange(last, own)) continue;
-        const uint64_t list = keys.list(own);
-        marks[list / 64] |= uint64_t{1} << list % 64;
-      }
+    for_runs([marks = marks_.data()](int, uint64_t list, auto...) {
+      marks[list / 64] |= uint64_t{1} << list % 64;
     });
     cursors_.clear();
     for (size_t word = 0; word < marks_.size(); ++word) {
@@ -187,18 +182,35 @@ class CsrStrip {
   // Calls `use(p, x)` for each entry p of the queries and its place x in the panel.
   template <class Use>
   void for_entries(Use use) {
-    for_width(keys_->run, [&, cols = query_.col, slots = slots_.data()](auto H) {
-      for (int i = 0; i < lanes_; ++i) {
-        T* const lane = reinterpret_cast<T*>(panel_.data()) + i;
-        for (int64_t p = query_.ptr[row_ + i], end = query_.ptr[row_ + i + 1]; p < end; ++p) {
-          const uint32_t col = cols[p];
-          use(p, lane[(int64_t(slots[keys_->list(col / H)]) * H + col % H) * G * W]);
+    T* const panel = reinterpret_cast<T*>(panel_.data());
+    for_runs(
+        [=, slots = slots_.data()](int lane, int64_t list, int64_t p, int h, auto count, int H) {
+          T* const to = panel + (int64_t(slots[list]) * H + h) * G * W + lane;
+          for (int i = 0; i < count; ++i) use(p + i, to[i * G * W]);
+        });
+  }
+
+ private:
+  // Calls `use(lane, list, p, h, count, H)` for `count` entries of a query from p on, which are
+  // those from h on in a list's run of H columns: the whole run if the query has it, else one.
+  template <class Use>
+  GSL_INLINE void for_runs(Use use) const {
+    for_width(keys_->run, [=, keys = keys_, ptr = query_.ptr + row_, cols = query_.col,
+                           lanes = lanes_](auto H) {
+      for (int lane = 0; lane < lanes; ++lane) {
+        for (int64_t p = ptr[lane], end = ptr[lane + 1]; p < end;) {
+          const uint32_t col = cols[p], h = col % H;
+          const int64_t list = keys->list(col / H);
+          if (H == 1 || (!h && p + H <= end && cols[p + H - 1] == col + H - 1)) {
+            use(lane, list, p, 0, H, H), p += H;
+          } else {
+            use(lane, list, p++, h, 1, H);
+          }
         }
       }
     });
   }
 
- private:
   enum class Walk { kScore, kAdd, kAddGuarded };  // guarded: a weight of 0 ignores its key
 
   // Advances each list's cursor to the key `last`, with its `H` columns of the panel in registers.

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cpu/csr/postings.h"
+#include "cpu/formula/matrix.h"
 #include "cpu/formula/products.h"
 
 namespace gsl::cpu::GSL_ISA::formula {
@@ -30,7 +31,8 @@ inline bool takes_whole_rows(const Step& step) {
 // What is prepared once from a step's keys, and shared by all threads.
 template <class T>
 struct Source {
-  bool finite = true;  // no term of its product is NaN or infinite
+  bool finite = true;            // no term of its product is NaN or infinite
+  Layout layout = Layout::kAny;  // of a matrix in memory
   std::shared_ptr<const Postings<T>> postings;
 };
 
@@ -119,11 +121,7 @@ class Runner {
     switch (step_->op) {
       case Op::kCol:
       case Op::kColId:
-        // Broadcast as integers, since an id's bits may be those of a NaN.
-        for (int j = 0; j < at.cols; ++j) {
-          tile_(0, j) = Vec<T>(splat(bit_cast<Int<T>>(element(at.col + j))));
-        }
-        break;
+        return step_->op == Op::kCol ? broadcast(data<T>(0), at) : broadcast(data<uint32_t>(0), at);
       case Op::kDot:
       case Op::kL2:
       case Op::kL1:
@@ -136,7 +134,8 @@ class Runner {
         for (int g = 0; g < G; ++g) std::fill_n(&tile_(g, 0), at.cols, Vec<T>{});
         return for_edges(at, [&](int i, int j, int64_t e) { tile_.entry(i, j) += data<T>(0)[e]; });
       case Op::kMatrix:
-        return step_->boolean ? read_matrix(data<uint8_t>(0), at) : read_matrix(data<T>(0), at);
+        return step_->boolean ? gather_tile(matrix<uint8_t>(), at, tile_)
+                              : read_tile(matrix<T>(), source_->layout, at, tile_);
       case Op::kSum:
         return add_row_sums(first_, a, b, at.cols, lanes_);
       case Op::kCopy:
@@ -161,9 +160,17 @@ class Runner {
       case Op::kCount:
         return count(at);
       case Op::kColumns:
-        return list(at, out<int64_t>(), [&](int, int j) { return at.col + j; });
+        return list(
+            at, out<int64_t>(), [&](int, int j) { return at.col + j; },
+            [&](int g) {
+              for (int i = g * W; i < (g + 1) * W; ++i) {
+                std::iota(out<int64_t>() + next_[i], out<int64_t>() + next_[i] + at.cols, at.col);
+              }
+            });
       case Op::kValues:
-        return list(at, out<T>(), [b](int i, int j) { return b.entry(i, j); });
+        return list(
+            at, out<T>(), [b](int i, int j) { return b.entry(i, j); },
+            [&](int g) { write_group(b, g, at.cols, out<T>(), next_ + g * W); });
       default:
         combined(at.cols);
     }
@@ -197,8 +204,17 @@ class Runner {
   Tile<T> chunk_tile(const Window& at) const { return {sparse_.chunk() + in_chunk(at) * G, 1, G}; }
 
   T element(int64_t i) const {
-    const bool id = step_->op == Op::kRowId || step_->op == Op::kColId;
-    return id ? bit_cast<T>(Int<T>(data<uint32_t>(0)[i])) : data<T>(0)[i];
+    return step_->op == Op::kRowId ? bit_cast<T>(Int<T>(data<uint32_t>(0)[i])) : data<T>(0)[i];
+  }
+
+  // Fills the tile with a value for each column: as integers, since an id's bits may be a NaN's.
+  template <class Item>
+  void broadcast(const Item* values, const Window at) {
+    using Word = std::conditional_t<sizeof(Item) == sizeof(T), Int<T>, uint32_t>;
+    Vec<T>* const out = tile_.data;
+#pragma GCC unroll 4
+    for (int j = 0; j < at.cols; ++j)
+      out[j] = Vec<T>(splat(Int<T>(bit_cast<Word>(values[at.col + j]))));
   }
 
   void combined(int cols) { combine(*step_, first_, tile_, *args_[0], *args_[1], *args_[2], cols); }
@@ -263,39 +279,42 @@ class Runner {
   }
 
   template <class Item>
-  void read_matrix(const Item* flat, const Window& at) {
-    const int64_t *rows = data<int64_t>(1), *cols = data<int64_t>(2) + at.col;
-    const uint64_t size = job_->sizes[step_->data[0]];
-    for (int i = 0; i < kRows; ++i) {
-      const int64_t start = rows[at.row_of(i)];
-      T* lane = &tile_.entry(i, 0);
-      for (int j = 0; j < at.cols; ++j) {
-        lane[j * W] = uint64_t(start + cols[j]) < size ? T(flat[start + cols[j]]) : T(0);
-      }
-    }
+  Matrix<Item> matrix() const {
+    return {data<Item>(0), job_->sizes[step_->data[0]], data<int64_t>(1), data<int64_t>(2)};
   }
 
   void count(const Window& at) {
     for (int g = 0; g * W < at.rows; ++g) {
       IntVec<T> found{};
-      for (int j = 0; j < at.cols; ++j) found -= (*args_[0])(g, j) != 0;
+      const Tile<T> a = *args_[0];
+      for (int j = 0, cols = at.cols; j < cols; ++j) found -= a(g, j) != 0;
       for (int i = 0; i < std::min(W, at.rows - g * W); ++i) {
         out<int64_t>()[at.row + g * W + i] += found[i];
       }
     }
   }
 
-  // Appends `item(lane, column)` to its row, for each entry that is not 0 and has room.
-  template <class Item, class Make>
-  void list(const Window& at, Item* items, Make item) {
+  // Appends `item(lane, column)` to its row, for each entry that is not 0 and has room. Where that
+  // is every entry of a group g, `whole(g)` writes them at once.
+  template <class Item, class Make, class Whole>
+  void list(const Window at, Item* items, Make item, Whole whole) {
     const Tile<T> keep = *args_[0];
     const int64_t* ends = data<int64_t>(1) + at.row + 1;
     for (int g = 0; g * W < at.rows; ++g) {
+      bool full = (g + 1) * W <= at.rows;
+      for (int j = 0; full && j < (keep.col_stride ? at.cols : 1); ++j) {
+        full = !lane_bits(keep(g, j) == 0);
+      }
+      for (int i = g * W; full && i < (g + 1) * W; ++i) full = next_[i] + at.cols <= ends[i];
+      if (full) {
+        whole(g);
+        for (int i = g * W; i < (g + 1) * W; ++i) next_[i] += at.cols;
+        continue;
+      }
       IntVec<T> low{}, high{};  // each lane's columns, as bits
       constexpr int kHalf = kKeys / 2;
-      for (int j = 0; j < at.cols; ++j) {
-        (j < kHalf ? low : high) |= (keep(g, j) != 0) & (1 << j % kHalf);
-      }
+      for (int j = at.cols - 1; j >= kHalf; --j) high += high - (keep(g, j) != 0);
+      for (int j = std::min(at.cols, kHalf) - 1; j >= 0; --j) low += low - (keep(g, j) != 0);
       for (uint32_t lanes = lane_bits((low | high) != 0); lanes; lanes &= lanes - 1) {
         const int lane = __builtin_ctz(lanes), i = g * W + lane;
         if (i >= at.rows) break;

@@ -45,8 +45,8 @@ class Sweeper {
     Buffer<Vec<T>> tiles;
   };
 
-  // Checks that a product's terms are finite, or indexes sparse keys, once for all the steps that
-  // share them.
+  // Checks that a product's terms are finite, finds a matrix's layout, or indexes sparse keys, once
+  // for all the steps that share them.
   void prepare_source(int64_t s) {
     const Step& step = job_.steps[s];
     Source<T>& source = sources_[s];
@@ -58,6 +58,12 @@ class Sweeper {
     if (step.op == Op::kCopy) source.finite = within(0, kLargest);
     if (step.op == Op::kDifference)
       source.finite = within(0, kLargest / 2) && within(1, kLargest / 2);
+    if (step.op == Op::kMatrix) {
+      const auto offsets = [&](int i) {
+        return static_cast<const int64_t*>(job_.arrays[step.data[i]]);
+      };
+      source.layout = layout_of(offsets(1), job_.rows, offsets(2), job_.cols);
+    }
     if (step.op != Op::kSparseDot && step.op != Op::kSparseCopy) return;
     for (int64_t r = 0; r < s && !source.postings; ++r) {
       if (std::equal(step.data + 3, step.data + 6, job_.steps[r].data + 3)) {
