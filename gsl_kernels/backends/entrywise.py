@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 
 LOW = 0xFFFFFFFF
+MIX = (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)
+"""The shift and the factor in each round of `mix`."""
 
 
 def mix(x: Tensor) -> Tensor:
     """MurmurHash3's 32-bit finaliser, on the low halves of int64 values."""
     x = x & LOW
-    x = ((x ^ (x >> 16)) * 0x85EBCA6B) & LOW
-    x = ((x ^ (x >> 13)) * 0xC2B2AE35) & LOW
-    return x ^ (x >> 16)
+    for shift, factor in MIX:
+        x = ((x ^ (x >> shift)) * factor) & LOW
+    return x
 
 
 def absorbing_product(a: Tensor, b: Tensor) -> Tensor:

@@ -2,5 +2,6 @@
 
 `nodes` builds them from the opcodes in `backends.opcodes`, and `ranking` builds those of a score.
 `program` flattens them into the steps that a back end runs on each tile, `gradient` differentiates
-those steps into more of the same, and `sweep` runs them under autograd.
+those steps into more of the same, and `sweep` runs them under autograd. `matrix` writes a formula
+out in memory, and `cache` has later sweeps read scores from there.
 """

@@ -23,6 +23,8 @@ class Target(NamedTuple):
     """The slot of a weight that multiplies it."""
     pooled: bool = False
     """Its rows are added up first."""
+    deferred: bool = False
+    """It is no output but a formula: the adjoint of cached scores."""
 
 
 class BackwardPass(NamedTuple):
@@ -35,7 +37,7 @@ class BackwardPass(NamedTuple):
     """Whether it sums along the forward pass's rows, and along its columns."""
 
 
-def _plus(a: Node | None, b: Node) -> Node:
+def plus(a: Node | None, b: Node) -> Node:
     """`a + b`, with a common factor taken out."""
     if a is None:
         return b
@@ -57,18 +59,19 @@ class _Adjoints:
         self.adjoints: dict[int, Node] = {}
         # By (transposed, target, op, data, number): contributions that can be added as tiles.
         self.tiles: dict[tuple[bool, Target, str, tuple[int, ...], float], Node] = {}
+        self.deferred: list[BackwardPass] = []
         self.sides = [False, False]  # whether any sum runs along rows, and along columns
 
     def send(self, node: Node, adjoint: Node) -> None:
         if id(node) in self.varies:
-            self.adjoints[id(node)] = _plus(self.adjoints.get(id(node)), adjoint)
+            self.adjoints[id(node)] = plus(self.adjoints.get(id(node)), adjoint)
 
     def emit(self, flip: bool, target: Target, op: str, tile: Node, like: Node) -> None:
         """Adds the output `op` of `tile`, or of its transpose, with the data of `like`."""
         if self.needs[target.slot]:
             self.sides[flip] = True
             key = flip and not self.square, target, op, like.data, like.number
-            self.tiles[key] = _plus(self.tiles.get(key), self.transpose(tile) if flip else tile)
+            self.tiles[key] = plus(self.tiles.get(key), self.transpose(tile) if flip else tile)
 
     def output(self, node: Node, grad: int) -> None:
         a, data = node.args[0], node.data
@@ -107,6 +110,10 @@ class _Adjoints:
             return self.emit(op == "col", Target(data[0]), "sum", adjoint, f.ZERO)
         if op == "edges":
             return self.emit(False, Target(data[0]), "sample", adjoint, node)
+        if op == "matrix" and node.number:  # a cache, perhaps read as its transpose
+            flat = flatten([adjoint if node.number > 0 else self.transpose(adjoint)], int)
+            targets = [Target(data[0], deferred=True)]
+            return self.deferred.append(BackwardPass(flat, targets, (False, False)))
         if op == "l2":
             adjoint = f.mul(f.number(-2), adjoint)
         for flip, side in ((False, node), (True, self.transpose(node))):
@@ -124,7 +131,7 @@ class _Adjoints:
             self.emit(False, target, "distance", adjoint, f.leaf("", data[1], data[0]))
 
     def sweeps(self) -> list[BackwardPass]:
-        found = []
+        found = self.deferred[:]
         for transposed in (False, True):
             outputs, targets = [], []
             for (flip, target, op, data, number), tile in self.tiles.items():

@@ -3,7 +3,7 @@
 A formula is a directed acyclic graph of `Node`s, whose opcodes `backends.opcodes` defines.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from operator import is_
 from typing import Any, NamedTuple, TypeVar
 
@@ -120,6 +120,14 @@ def fold(
     return done[id(root)]
 
 
+def leaves(roots: Sequence[Node], ops: Container[str]) -> list[Node]:
+    """The nodes of these opcodes under `roots`."""
+    nodes: dict[int, Node] = {}
+    for root in roots:
+        fold(root, lambda node, _: node, nodes)
+    return [node for node in nodes.values() if node.op in ops]
+
+
 def rewriter(change: Callable[[Node], Node]) -> Callable[[Node], Node]:
     """Applies `change` to each leaf with data. Shared nodes stay shared, unchanged ones stay."""
     done: dict[int, Node] = {}
@@ -138,7 +146,8 @@ def transposer() -> Callable[[Node], Node]:
     def flip(node: Node) -> Node:
         if node.op in _MIRRORED:
             return node._replace(op=_MIRRORED[node.op])
-        return node._replace(data=tuple(node.data[i] for i in _SWAPPED[node.op]))
+        data = tuple(node.data[i] for i in _SWAPPED[node.op])
+        return Node(node.op, (), data, -node.number if node.op == "matrix" else node.number)
 
     return rewriter(flip)
 

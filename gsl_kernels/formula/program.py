@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..backends.opcodes import OUTPUTS, Program, Step
+from ..backends.pages import on_huge_pages
 from .nodes import ONE, Node, fold
 
 
@@ -80,5 +81,6 @@ def zero_outputs(program: Program, tensors: Sequence[Tensor], n: int, like: Tens
             continue
         shape = tensors[step.data[0]].shape if step.data else (n,)
         dtype = torch.int64 if step.op in ("count", "columns") else like.dtype
-        outputs.append(like.new_zeros((n, shape[1]) if len(shape) == 2 else shape, dtype=dtype))
+        output = like.new_empty((n, shape[1]) if len(shape) == 2 else shape, dtype=dtype)
+        outputs.append(on_huge_pages(output).zero_())
     return outputs

@@ -10,10 +10,11 @@ from torch.autograd import Function
 from ..backends import resolve
 from ..backends.contracts import SweepJob
 from ..backends.opcodes import MAX_ARRAYS, Program
-from ..primitives.registration import operator, register_gradient, run
+from ..primitives.registration import is_transformed, operator, register_gradient, run
 from . import gradient
-from .nodes import Node
-from .program import decode, encode, flatten, zero_outputs
+from .cache import Adjoint, Cache, identity, reader, rewritten
+from .nodes import Node, transposer
+from .program import decode, encode, flatten, unflatten, zero_outputs
 
 
 class Grid(NamedTuple):
@@ -27,10 +28,13 @@ class Grid(NamedTuple):
     """`[2, n]`: every output's tile is 0 outside these first and last columns of each row."""
     col_reach: Tensor | None = None
     """`[2, m]`: the same for the transpose."""
+    caches: tuple[Cache, ...] = ()
+    """Scores that are read, and not computed again."""
 
     @property
     def T(self) -> "Grid":
-        return Grid(self.shape[::-1], self.like, self.backend, self.col_reach, self.reach)
+        caches = rewritten(self.caches, transposer()) if self.caches else ()
+        return Grid(self.shape[::-1], self.like, self.backend, self.col_reach, self.reach, caches)
 
     def take(self, rows: Tensor, on: Tensor | None = None) -> "Grid":
         """The grid of `A[rows]`, in which the rows that are not `on` reach nothing."""
@@ -49,7 +53,8 @@ class Grid(NamedTuple):
 
     def union(self, other: "Grid") -> "Grid":
         reach, col_reach = _union(self.reach, other.reach), _union(self.col_reach, other.col_reach)
-        return Grid(self.shape, self.like, self.backend, reach, col_reach)
+        caches = tuple({identity(x.pair): x for x in self.caches + other.caches}.values())
+        return Grid(self.shape, self.like, self.backend, reach, col_reach, caches)
 
 
 def _union(a: Tensor | None, b: Tensor | None) -> Tensor | None:
@@ -61,15 +66,23 @@ def _union(a: Tensor | None, b: Tensor | None) -> Tensor | None:
     return torch.where(a[0] >= a[1], b, torch.where(b[0] >= b[1], a, both))
 
 
+def _reading_caches(outputs: Sequence[Node], grid: Grid) -> Sequence[Node]:
+    """The outputs with their cached pairs read from memory. No transform can carry an `Adjoint`."""
+    if not grid.caches or torch.compiler.is_compiling() or is_transformed():
+        return outputs
+    read = reader(grid.caches)
+    return [output._replace(args=tuple(map(read, output.args))) for output in outputs]
+
+
 def sweep(outputs: Sequence[Node], grid: Grid) -> list[Tensor]:
     """The values of some outputs, differentiable in their float tensors."""
-    flat = flatten(outputs)
+    flat = flatten(_reading_caches(outputs, grid))
     results = _run(flat.program, grid, flat.data)
     return [results[i] for i in flat.results]
 
 
 def _run(program: Program, grid: Grid, tensors: list[Tensor]) -> Sequence[Tensor]:
-    (n, m), like, backend, reach, col_reach = grid
+    (n, m), like, backend, reach, col_reach, _ = grid
     if torch.compiler.is_compiling():
         return sweep_tiles(encode(program), tensors, like, n, m, reach, backend, col_reach)
     args = encode(program), like, n, m, reach, backend, col_reach, *tensors
@@ -114,16 +127,30 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
 
 
 def _gradients(ctx: Any, needs: Sequence[bool], grads: Sequence[Any]) -> list[Tensor | None]:
-    """The gradient of each of a saved sweep's tensors that needs one."""
     like, reach, col_reach, *tensors = ctx.saved_tensors
-    grid, slots = Grid(ctx.shape, like, ctx.backend, reach, col_reach), [*tensors, *grads]
-    given, (n, m) = tuple(grad is not None for grad in grads), ctx.shape
-    square = bool(n == m)
+    grid = Grid(ctx.shape, like, ctx.backend, reach, col_reach)
+    return gradients(decode(ctx.code), grid, tensors, needs, grads)
+
+
+def gradients(
+    program: Program,
+    grid: Grid,
+    tensors: Sequence[Tensor],
+    needs: Sequence[bool],
+    grads: Sequence[Any],
+) -> list[Tensor | None]:
+    """The gradient of each of a sweep's tensors that needs one, from those of its outputs."""
+    given, slots = tuple(grad is not None for grad in grads), [*tensors, *grads]
+    square = bool(grid.shape[0] == grid.shape[1])
     totals: list[Tensor | None] = [None] * len(needs)
-    passes = gradient.backward(decode(ctx.code), tuple(needs), given, square)
-    for flat, targets, (rows, cols) in passes:
-        own = grid.union(grid.T) if rows and cols else grid if rows else grid.T
-        results = _run(flat.program, own, [slots[i] for i in flat.data])
+    for flat, targets, (rows, cols) in gradient.backward(program, tuple(needs), given, square):
+        data = [slots[i] for i in flat.data]
+        results: Sequence[Tensor]
+        if targets[0].deferred:
+            results = [Adjoint.of(slots[targets[0].slot], unflatten(flat.program, data)[-1:])]
+        else:
+            own = grid.union(grid.T) if rows and cols else grid if rows else grid.T
+            results = _run(flat.program, own, data)
         for target, i in zip(targets, flat.results, strict=True):
             part = results[i].sum(0) if target.pooled else results[i]
             part = part if target.times is None else part * slots[target.times]

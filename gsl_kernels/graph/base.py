@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import backends
 from ..backends.contracts import heads
 from ..backends.dtypes import accumulator, cast
+from ..backends.pages import on_huge_pages
 from ..primitives import checks
 from ..primitives.checks import FLOATS, INTEGERS
 from ..primitives.indices import checked_index
@@ -29,6 +30,14 @@ def check_edges(count: int, max_edges: int | None) -> None:
             f"the graph has {count} edges, more than max_edges={max_edges}: raise the limit, "
             "or keep fewer with topk(k) or a higher threshold"
         )
+
+
+def _limit(max_edges: int | None) -> int | None:
+    return None if max_edges is None else checks.check_count("max_edges", max_edges, 0)
+
+
+def _copy(x: Tensor) -> Tensor:
+    return on_huge_pages(x.new_empty(x.shape)).copy_(x)
 
 
 class Graph(ABC):
@@ -234,6 +243,22 @@ class Graph(ABC):
         """
         return self._take(self._row_indices("rows", rows), None)
 
+    def cached(self) -> Graph:
+        """The same graph, made quicker for several passes at the cost of at most 2²⁴ scores.
+
+        An implicit graph of sparse features, or of 32 or more in all heads, computes its scores
+        now if they fit. Later passes read them, with the same results to the bit, and the
+        backward pass differentiates them once for all. Any other graph stays as it is.
+
+        Examples:
+            >>> import torch, gsl_kernels as gk
+            >>> z, x = torch.randn(300, 64), torch.randn(300, 8)
+            >>> graph = gk.threshold_graph(z, z, 0.0).cached()
+            >>> (graph @ (graph @ x).relu()).shape
+            torch.Size([300, 8])
+        """
+        return self._cached()
+
     def degree(self) -> Tensor:
         """`[n]`: `Σ_j A_ij` for each row.
 
@@ -331,10 +356,10 @@ class Graph(ABC):
             (tensor([[0, 1, 0],
                     [0, 0, 1]]), tensor([1., 2., 3.]))
         """
-        if max_edges is not None:
-            max_edges = checks.check_count("max_edges", max_edges, 0)
-        row, col, weight = self._entries(max_edges)
-        return torch.stack((col, row)), weight.clone()
+        row, col, weight = self._entries(_limit(max_edges))
+        index = on_huge_pages(row.new_empty(2, row.shape[0]))
+        index[0], index[1] = col, row
+        return index, _copy(weight)
 
     def to_dense(self) -> Tensor:
         """The `[n, m]` matrix, for small graphs.
@@ -347,8 +372,7 @@ class Graph(ABC):
             tensor([[1., 2.],
                     [3., 0.]])
         """
-        row, col, weight = self._entries(self.shape[0] * self.shape[1])
-        return weight.new_zeros(self.shape).index_put((row, col), weight)
+        return self._dense()
 
     def to_scipy(self, max_edges: int | None = None) -> Any:
         """An n×m `scipy.sparse.csr_matrix` on the CPU, without gradients.
@@ -365,8 +389,16 @@ class Graph(ABC):
         """
         from scipy.sparse import csr_matrix
 
-        index, weight = (x.detach().cpu().numpy() for x in self.to_edge_index(max_edges))
-        return csr_matrix((weight, (index[1], index[0])), shape=self.shape)
+        row, col, weight = (
+            x.detach().cpu()
+            for x in (self._addends() if max_edges is None else self._entries(_limit(max_edges)))
+        )
+        if bool((row[1:] < row[:-1]).any()):
+            return csr_matrix((weight.numpy(), (row.numpy(), col.numpy())), shape=self.shape)
+        ptr = torch.searchsorted(row.contiguous(), torch.arange(self.shape[0] + 1))
+        matrix = csr_matrix(tuple(map(Tensor.numpy, (_copy(weight), _copy(col), ptr))), self.shape)
+        matrix.sum_duplicates()
+        return matrix
 
     def _widen(self, x: Tensor) -> Tensor:
         return cast(x, torch.float64) if self.dtype == torch.float64 else x
@@ -449,6 +481,19 @@ class Graph(ABC):
 
     def _squared_distance(self, other: Graph) -> Answer:
         return self._add(other._scale(-1.0, None))._squared_norm()
+
+    def _cached(self) -> Graph:
+        return self
+
+    def _addends(self, max_edges: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """`_entries`, except that an entry may come in several parts, and then has no limit."""
+        return self._entries(max_edges)
+
+    def _dense(self) -> Tensor:
+        n, m = self.shape
+        row, col, weight = self._addends(n * m)
+        dense = on_huge_pages(weight.new_empty(n * m)).zero_()
+        return dense.scatter_add_(0, row * m + col, weight).view(n, m)
 
     def _general(self) -> Graph:
         """The same graph as a kind that has the methods below, for a kind that lacks them."""

@@ -17,12 +17,12 @@ from torch.autograd import Function
 from ..backends.csr import CSR
 from ..backends.dtypes import accumulator, cast
 from ..formula import nodes as f
+from ..formula.matrix import matrix, symmetric_matrix
 from ..formula.sweep import Grid
 from ..primitives.registration import has_values, known_finite
 from ..primitives.unit_rows import unit_heads
-from . import listing
 from .base import Graph
-from .implicit import half_distances
+from .implicit import ImplicitGraph, half_distances
 from .matmul import adjacency_matmul
 from .passes import Answer, Signal
 from .stored import StoredGraph
@@ -49,7 +49,7 @@ class BlockGraph(Graph):
     blocks: dict[Place, Tensor]
     shape: tuple[int, int]
     backend: str
-    make_implicit: Callable[[], Graph]
+    make_implicit: Callable[[], Any]
     transposed: bool = False
     """Whether this is the transpose of what `make_implicit` gives."""
 
@@ -102,13 +102,29 @@ class BlockGraph(Graph):
         blocks = self.blocks.values()
         edges, pairs = sum(a.count_nonzero() for a in blocks), sum(a.numel() for a in blocks)
         if not all(map(has_values, blocks)) or edges > FEW_EDGES * pairs:
-            return self.make_implicit().T if self.transposed else self.make_implicit()
+            return self.T._implicit().T if self.transposed else self._implicit()
         parts = []
         for (rows, cols), block in self.blocks.items():
             row, col = block.nonzero(as_tuple=True)
             parts.append((row + rows.start, col + cols.start, block[row, col]))
         row, col, weight = map(torch.cat, zip(*parts, strict=True))
         return StoredGraph(row, col, weight, self.shape, 1, self.backend)
+
+    def _implicit(self) -> ImplicitGraph:
+        """What `make_implicit` gives, reading its scores from these blocks."""
+        values = torch.cat([block.detach().flatten() for block in self.blocks.values()])
+        starts, at = torch.full(self.shape[:1], len(values), device=self.device), 0
+        for rows, cols in self.blocks:
+            ends = at - cols.start, at - cols.start + len(rows) * len(cols)
+            torch.arange(*ends, len(cols), out=starts[rows.start : rows.stop])
+            at += len(rows) * len(cols)
+        return self.make_implicit().with_scores(values, starts)
+
+    def _dense(self) -> Tensor:
+        dense = self._like().new_zeros(self.shape)
+        for (rows, cols), block in self.blocks.items():
+            dense[rows.start : rows.stop, cols.start : cols.stop] = block
+        return dense
 
     def _join(self, places: Iterable[Place], results: Iterable[Tensor]) -> Tensor:
         """One result for all rows from that of each block, with zeros in the rows between."""
@@ -132,7 +148,7 @@ def _half_distances(x: Tensor | CSR, place: Place, dtype: torch.dtype, backend: 
     query = x.index_select(0, rows)
     tile, factor = half_distances(query, query if place[0] == place[1] else x.index_select(0, cols))
     grid = Grid((len(rows), len(cols)), like.new_empty(0), backend)
-    return cast(listing.matrix(tile, grid).mul_(factor), dtype)
+    return cast(matrix(tile, grid).mul_(factor), dtype)
 
 
 def thresholded(
@@ -188,7 +204,9 @@ class _Thresholded(Function):
         """`inputs` are those of `embedded`, and `skipped` is a diagonal to leave out."""
         query, key = embedded(*inputs)
         pair, grid = f.pair("dot", query, key), Grid((len(query), len(key)), query[:0], backend)
-        block = listing.matrix(f.mul(f.above(pair, f.number(eps)), pair), grid).detach()
+        tile = f.mul(f.above(pair, f.number(eps)), pair)
+        block = symmetric_matrix(tile, grid, query.shape[1]) if key is query else matrix(tile, grid)
+        block = block.detach()
         if skipped is not None:
             block.diagonal(skipped).zero_()
         ctx.backend = backend
@@ -211,7 +229,7 @@ class _Thresholded(Function):
             else [(query, grad, key), (key, grad.T, query)]
         )
         sides = [side for side in sides if side[0].requires_grad]
-        grads = [adjacency_matmul(matrix, other, ctx.backend) for _, matrix, other in sides]
+        grads = [adjacency_matmul(weights, other, ctx.backend) for _, weights, other in sides]
         learned = list(compress(inputs, needs))
         found = iter(torch.autograd.grad([s[0] for s in sides], learned, grads, create_graph=again))
         return None, None, None, *(next(found) if need else None for need in needs)

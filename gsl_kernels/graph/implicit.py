@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -12,16 +12,25 @@ from torch import Tensor
 
 from ..backends.csr import CSR
 from ..backends.dtypes import cast
+from ..backends.opcodes import PAIRS
+from ..formula import matrix
 from ..formula import nodes as f
+from ..formula.cache import reader, rewritten
 from ..formula.nodes import Node
-from ..formula.program import shared
+from ..formula.program import flatten, shared
 from ..formula.sweep import Grid
-from ..primitives.registration import has_values
+from ..primitives.registration import has_values, is_transformed
 from . import dropout, listing
 from .base import Factor, Graph
+from .largest import largest_entries
 from .listing import Term
 from .passes import Answer, Pending, Signal
 from .stored import StoredGraph
+
+MAX_CACHED = 2**24
+"""The most scores that a graph keeps: 64 MB in float32."""
+MIN_CACHED_WIDTH = 32
+"""Dense scores of fewer features are as quick to compute again as to read."""
 
 
 @dataclass(eq=False, repr=False)
@@ -37,7 +46,8 @@ class ImplicitGraph(Graph):
         self.shape, self.backend = self.grid.shape, self.grid.backend
 
     def __repr__(self) -> str:
-        return f"Graph(shape={self.shape}, {self.kind}, dtype={self.dtype})"
+        kind = f"{self.kind}, cached" if self.grid.caches else self.kind
+        return f"Graph(shape={self.shape}, {kind}, dtype={self.dtype})"
 
     def _like(self) -> Tensor:
         return self.grid.like
@@ -96,7 +106,9 @@ class ImplicitGraph(Graph):
     def _take(self, rows: Tensor, cols: Tensor | None) -> ImplicitGraph:
         grid = self.grid.take(rows) if cols is None else _subgrid(self.grid, rows)
         stored = self._on_stored(lambda part: part._take(rows, cols))
-        return self._rewritten(f.taker(rows, cols), grid, stored)
+        take = f.taker(rows, cols)  # a cache has a gradient only as a whole
+        constant = (cache for cache in self.grid.caches if not cache.leaf.data[0].requires_grad)
+        return self._rewritten(take, grid._replace(caches=rewritten(constant, take)), stored)
 
     def placed(self, rows: Tensor, n: int) -> ImplicitGraph:
         """The graph of `n` rows in which these are `rows`, and the others are empty."""
@@ -107,11 +119,46 @@ class ImplicitGraph(Graph):
         stored = self._on_stored(lambda part: part.placed(rows, n))
         return ImplicitGraph(terms, self.grid.take(source, on), stored)
 
+    def _cached(self) -> Graph:
+        (n, m), reach = self.shape, self.grid.reach
+        if not self._is_eager():
+            return self
+        size = n * m if reach is None else int((reach[1] - reach[0]).clamp_min(0).sum())
+        caches = self.grid.caches
+        for pair in f.leaves([node for term in self.terms for node in term], PAIRS):
+            slow = pair.op == "sparse_dot" or pair.data[0].shape[1] >= MIN_CACHED_WIDTH
+            if slow and size * (len(caches) + 1) <= MAX_CACHED and reader(caches)(pair) is pair:
+                caches += (matrix.cached(pair, self.grid),)
+        return replace(self, grid=self.grid._replace(caches=caches))
+
+    def with_scores(self, values: Tensor, starts: Tensor) -> ImplicitGraph:
+        """This graph of one score, whose entry (i, j) is known to be `values[starts[i] + j]`."""
+        if not self._is_eager():
+            return self
+        cache = matrix.cached(listing.find_pair(self.terms[0].value), self.grid, (values, starts))
+        return replace(self, grid=self.grid._replace(caches=(cache,)))
+
+    def _is_eager(self) -> bool:
+        """Whether the graph's tensors are plain ones with values: not traced, mapped or dual."""
+        data = flatten([node for term in self.terms for node in term]).data
+        data += [] if self.stored is None else [self.stored.weight]
+        return not is_transformed() and all(map(has_values, (self.grid.like, *data)))
+
     def _topk(self, k: int) -> Graph:
         whole, grid = self._whole()
-        row, col, _ = listing.best_entries(whole, grid, k)
-        (weight,) = listing.sample([f.mul(*whole)], row, col, grid)
+        row, col, weight = largest_entries(whole, grid, k)
+        if is_transformed() or listing.learns(*whole):
+            if len(self.terms) == 1 and self.stored is None:
+                weight = listing.with_bits(listing.on_edges(whole.value, grid, row, col), weight)
+            else:
+                (weight,) = listing.sample([f.mul(*whole)], row, col, grid)
         return StoredGraph(row, col, weight, grid.shape, 1, grid.backend)
+
+    def _dense(self) -> Tensor:
+        whole, grid = self._whole()
+        if self.grid.reach is not None or not self._is_eager() or listing.learns(*whole):
+            return super()._dense()
+        return matrix.matrix(f.mul(*whole), grid)
 
     def _entries(self, max_edges: int | None) -> tuple[Tensor, Tensor, Tensor]:
         max_edges = listing.MAX_EDGES if max_edges is None else max_edges
@@ -146,7 +193,7 @@ class ImplicitGraph(Graph):
                 data=tuple(x.double() if x.is_floating_point() else x for x in node.data)
             )
 
-        grid = self.grid._replace(like=self.grid.like.double())
+        grid = self.grid._replace(like=self.grid.like.double(), caches=())
         return self._rewritten(f.rewriter(widen), grid, self.stored)
 
     def _tile(self) -> Node:
@@ -179,7 +226,7 @@ def _subgrid(grid: Grid, nodes: Tensor) -> Grid:
         torch.searchsorted(nodes, x[:, nodes]) if ascending and x is not None else None
         for x in reaches
     )
-    return grid._replace(shape=(nodes.shape[0],) * 2, reach=reach, col_reach=col_reach)
+    return Grid((nodes.shape[0],) * 2, grid.like, grid.backend, reach, col_reach)
 
 
 def _merged(terms: tuple[Term, ...]) -> tuple[Term, ...]:

@@ -32,9 +32,6 @@ _SAMPLE = 64
 _ROOM = 128
 """The entries of a row that are listed in the pass that counts them, when no sample says more."""
 
-_CHUNK = 2**21
-"""Entries that `best_entries` holds at a time."""
-
 
 class Term(NamedTuple):
     """A graph with the entry `value` wherever `keep`, which is 0 or 1, is 1."""
@@ -73,7 +70,7 @@ def if_sparse(term: Term, grid: Grid, work: int) -> StoredGraph | None:
     edges = int(counts.sum()) * n / _SAMPLE
     if edges > STORED_EDGES or edges * (4000 + 12 * work) >= pairs * (work + 60):
         return None
-    scores, room = Term(term.keep, _find_pair(term.value)), 2 * int(counts.max()) + 16
+    scores, room = Term(term.keep, find_pair(term.value)), 2 * int(counts.max()) + 16
     found = _list_at_once(scores, grid, STORED_EDGES, room)
     return None if found is None else _stored(term, grid, *found)
 
@@ -85,15 +82,7 @@ def sample(tiles: Sequence[Node], row: Tensor, col: Tensor, grid: Grid) -> list[
 
 
 @torch.no_grad()
-def matrix(tile: Node, grid: Grid) -> Tensor:
-    """A formula as a dense `[n, m]` matrix, with the bits that every other sweep gives it."""
-    n, m = grid.shape
-    data = grid.like.new_empty(n * m), torch.arange(n + 1, device=grid.like.device) * m
-    return sweep([Node("values", (f.ONE, tile), data)], grid)[0].view(n, m)
-
-
-@torch.no_grad()
-def _list(term: Term, grid: Grid, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def list_entries(term: Term, grid: Grid, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Rows, columns and values, in order."""
     row = torch.repeat_interleave(counts)
     data = row, offsets(counts)
@@ -103,7 +92,7 @@ def _list(term: Term, grid: Grid, counts: Tensor) -> tuple[Tensor, Tensor, Tenso
 
 @torch.no_grad()
 def _list_at_once(term: Term, grid: Grid, limit: float, room: int) -> Any:
-    """`_list`, or None past `limit`. The pass that counts also lists, up to `room` for each row."""
+    """`list_entries`, or None past `limit`. The pass that counts lists up to `room` in each row."""
     refuse_export("store=True")
     n, device = grid.shape[0], grid.like.device
     room = min(room, grid.shape[1], STORED_EDGES // max(n, 1))
@@ -121,13 +110,15 @@ def _list_at_once(term: Term, grid: Grid, limit: float, room: int) -> Any:
     at = torch.arange(len(row), device=device) + (data[1] - offsets(counts)).index_select(0, row)
     if bool(full.any()):  # only these rows are scored again
         rows = full.nonzero().squeeze(1)
-        _, *rest = _list(Term(*map(f.taker(rows, None), term)), grid.take(rows), counts[rows])
+        _, *rest = list_entries(
+            Term(*map(f.taker(rows, None), term)), grid.take(rows), counts[rows]
+        )
         at.masked_scatter_(full[row], torch.arange(len(rest[0]), device=device) + len(col))
         col, values = torch.cat((col, rest[0])), torch.cat((values, rest[1]))
     return row, col.index_select(0, at), values.index_select(0, at)
 
 
-def _find_pair(node: Node) -> Node:
+def find_pair(node: Node) -> Node:
     """The pair on which a term's value is built, or 0."""
 
     def visit(node: Node, found: list[Node]) -> Node:
@@ -136,46 +127,66 @@ def _find_pair(node: Node) -> Node:
     return f.fold(node, visit, {})
 
 
-def _pair_on_edges(node: Node, row: Tensor, col: Tensor, tiled: Tensor, backend: str) -> Tensor:
-    """The values that the tiles gave, with a gradient that touches only these edges."""
-    if not torch.is_grad_enabled() or not any(x.requires_grad for x in node.data):
+def _pair_on_edges(
+    node: Node, row: Tensor, col: Tensor, tiled: Tensor | None, backend: str
+) -> Tensor:
+    """A pair at some edges, with a gradient that touches only those, and the bits of `tiled`."""
+    if tiled is not None and not learns(node):
         return tiled
     if node.op == "sparse_dot":
         sides = sparse_sides(node.data, node.number)
         return edge_products(*sides, row, col, backend, known=tiled)
     query, key, weight, *_ = *node.data, None
-    again = edge_pairs(node.op, query, key, weight, row, col, backend).clone()
-    again.detach().copy_(tiled)  # the two differ in the order of their sums
-    return again
+    again = edge_pairs(node.op, query, key, weight, row, col, backend)
+    return again if tiled is None else with_bits(again, tiled)
+
+
+def learns(*formulas: Node) -> bool:
+    """Whether a gradient is recorded for any of the formulas' tensors."""
+    return torch.is_grad_enabled() and any(x.requires_grad for x in flatten(formulas).data)
+
+
+def with_bits(x: Tensor, bits: Tensor) -> Tensor:
+    """The gradient of `x` on the values `bits`, which differ only in the order of their sums."""
+    x = x.clone(memory_format=torch.contiguous_format)
+    x.detach().copy_(bits)
+    return x
 
 
 def entries(term: Term, grid: Grid, counts: Tensor | None = None) -> StoredGraph:
     """The edges of one thresholded score, whose backward pass needs no tiles."""
-    scores = Term(term.keep, _find_pair(term.value))
+    scores = Term(term.keep, find_pair(term.value))
     if counts is not None:
-        return _stored(term, grid, *_list(scores, grid, counts))
+        return _stored(term, grid, *list_entries(scores, grid, counts))
     return _stored(term, grid, *_list_at_once(scores, grid, inf, _ROOM))
 
 
 def _stored(term: Term, grid: Grid, row: Tensor, col: Tensor, tiled: Tensor) -> StoredGraph:
     """A term at its entries, given the values there of its pair."""
-    pair = _find_pair(term.value)
-    done = {id(pair): _pair_on_edges(pair, row, col, tiled, grid.backend)}
+    weight = on_edges(term.value, grid, row, col, tiled)
+    return StoredGraph(row, col, weight, grid.shape, 1, grid.backend)
+
+
+def on_edges(
+    value: Node, grid: Grid, row: Tensor, col: Tensor, tiled: Tensor | None = None
+) -> Tensor:
+    """A term's value at some of its entries, with no tiles. `tiled` has its pair there."""
 
     def visit(node: Node, args: list[Tensor]) -> Tensor:
+        if node.op in PAIRS:
+            return _pair_on_edges(node, row, col, tiled, grid.backend)
         if node.op in ("row", "col"):
             return node.data[0].index_select(0, row if node.op == "row" else col)
         if node.op == "matrix":
             flat, rows, cols = node.data
             return flat.index_select(0, rows[row] + cols[col])
         if node.op == "number":
-            return tiled.new_full((), node.number)
+            return grid.like.new_full((), node.number)
         if node.op == "mul":  # on kept entries there is nothing to absorb
             return args[0] * args[1]
-        return combine(node.op, node.number, args, tiled.dtype)
+        return combine(node.op, node.number, args, grid.like.dtype)
 
-    weight = f.fold(term.value, visit, done).expand_as(tiled)
-    return StoredGraph(row, col, weight, grid.shape, 1, grid.backend)
+    return f.fold(value, visit, {}).expand_as(row)
 
 
 def edge_grid(edges: Node, grid: Grid) -> Grid:
@@ -186,35 +197,3 @@ def edge_grid(edges: Node, grid: Grid) -> Grid:
         return torch.stack((col[ptr[:-1]], col[ptr[1:] - 1] + 1)) * (ptr.diff() > 0)
 
     return grid._replace(reach=reach(*edges.data[1:3]), col_reach=reach(*edges.data[4:6]))
-
-
-def _best_of_rows(row: Tensor, values: Tensor, counts: Tensor, k: int) -> Tensor:
-    """Which entries, listed by row, are among their row's best. NaN is first, then the earlier."""
-    width = int(counts.max())
-    if width <= k:
-        return torch.ones_like(row, dtype=torch.bool)
-    listed = torch.arange(width, device=row.device) < counts[:, None]
-    table = values.new_full(listed.shape, -inf).masked_scatter_(listed, values)
-    kth = table.topk(k).values[:, -1:]
-    nan = table.isnan()
-    tied = torch.where(kth.isnan(), nan, table == kth)
-    better = (nan | (table > kth)) & ~tied
-    return (better | (tied & (tied.cumsum(1) <= k - better.sum(1, keepdim=True))))[listed]
-
-
-def best_entries(term: Term, grid: Grid, k: int) -> tuple[Tensor, ...]:
-    """Rows, columns and values of each row's `k` largest entries, in order, without gradients.
-
-    It lists a bounded number of rows at a time.
-    """
-    (n, m), counts = grid.shape, count(term.keep, grid)
-    number = torch.arange(n, device=counts.device)
-    whole = torch.stack((number * 0, number * 0 + m)) if grid.reach is None else grid.reach
-    step = max(1, _CHUNK // max(1, int(counts.max()) if n else 0))
-    found = [(number[:0], number[:0], grid.like.new_empty(0))]
-    for start in range(0, n, step):
-        inside = (number >= start) & (number < start + step)
-        row, col, values = _list(term, grid._replace(reach=whole * inside), counts * inside)
-        best = _best_of_rows(row, values, counts[start : start + step], k)
-        found.append((row[best], col[best], values[best]))
-    return tuple(torch.cat(parts) for parts in zip(*found, strict=True))

@@ -67,6 +67,9 @@ class LowRankGraph(ImplicitGraph):
         right = self.right if cols is None else self.right.index_select(0, cols)
         return with_factors(super()._take(rows, cols), self.left.index_select(0, rows), right)
 
+    def _cached(self) -> Graph:
+        return self
+
     def _multiply(self, x: Tensor) -> Tensor:
         return self._through(self.left, self.right, cast(x, self.dtype))
 

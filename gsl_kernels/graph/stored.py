@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -68,7 +69,7 @@ class StoredGraph(Graph):
         return graph._row_sums(graph.weight.square())
 
     def _row_sums(self, values: Tensor) -> Tensor:
-        return values.new_zeros(self.shape[0]).index_add(0, self.row, values)
+        return values.new_zeros(self.shape[0]).scatter_add_(0, self.row, values)
 
     def _pick(self, at: Tensor) -> StoredGraph:
         row, col, weight = (x.index_select(0, at) for x in (self.row, self.col, self.weight))
@@ -99,17 +100,22 @@ class StoredGraph(Graph):
 
     def _dropout(self, p: float, seed: int) -> Graph:
         row_key, col_key = dropout.entry_keys(seed, self.shape, self.device)
-        graph = self.keep_edges(dropout.kept(row_key[self.row], col_key[self.col], p))
+        keys = row_key.index_select(0, self.row), col_key.index_select(0, self.col)
+        graph = self.keep_edges(dropout.kept(*keys, p))
         return graph.scale(1 / (1 - p)) if p < 1 else graph
 
     def _take(self, rows: Tensor, cols: Tensor | None) -> Graph:
         size = rows.shape[0]
         position = rows.new_full(self.shape[:1], -1)
         position[rows] = torch.arange(size, device=self.device)
-        row = position.index_select(0, self.row)
-        col = self.col if cols is None else position.index_select(0, self.col)
-        shape = size, self.shape[1] if cols is None else size
-        return replace(self, row=row, col=col, shape=shape).keep_edges((row | col) >= 0)
+        taken = position >= 0
+        keep = taken.index_select(0, self.row)
+        graph = self.keep_edges(keep if cols is None else keep & taken.index_select(0, self.col))
+        row = position.index_select(0, graph.row)
+        col = graph.col if cols is None else position.index_select(0, graph.col)
+        return replace(
+            graph, row=row, col=col, shape=(size, self.shape[1] if cols is None else size)
+        )
 
     def _smoothness(self, signal: Signal) -> Tensor:
         x = signal.x
@@ -123,11 +129,16 @@ class StoredGraph(Graph):
 
     def _topk(self, k: int) -> Graph:
         graph = self.coalesce()
-        order = graph.col.argsort(stable=True)
-        order = order[graph.weight.detach()[order].argsort(descending=True, stable=True)]
-        row, by_row = graph.row[order].sort(stable=True)
-        rank = torch.arange(row.shape[0], device=self.device) - torch.searchsorted(row, row)
-        return graph._pick(order[by_row][rank < k])
+        keys = _descending(graph.weight.detach()), graph.row
+        order = None
+        for key in (graph.col, *keys) if graph is self else keys:  # merging has sorted the columns
+            row, turn = (key if order is None else key.index_select(0, order)).sort(stable=True)
+            order = turn if order is None else order.index_select(0, turn)
+        earlier = torch.nn.functional.pad(row, (min(k, self.shape[1]), 0), value=-1)[: row.shape[0]]
+        return graph._pick(cast(Tensor, order)[row != earlier])
+
+    def _addends(self, max_edges: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        return self.row, self.col, self.weight
 
     def _entries(self, max_edges: int | None) -> tuple[Tensor, Tensor, Tensor]:
         graph = self.coalesce()
@@ -139,6 +150,13 @@ class StoredGraph(Graph):
         first = self.col.new_full(self.shape[:1], self.shape[1])
         first.scatter_reduce_(0, self.row, self.col, "amin")
         return torch.stack((first[self.row], self.col + 1))
+
+
+def _descending(x: Tensor) -> Tensor:
+    """Integers that ascend as `x` descends, NaN first. Torch sorts them several times faster."""
+    bits = x.contiguous().view(torch.int32 if x.dtype == torch.float32 else torch.int64)
+    largest = torch.iinfo(bits.dtype).max
+    return ((bits & largest) * -bits.sign()).masked_fill_(x.isnan(), -largest)
 
 
 Graph._of_edges = StoredGraph

@@ -82,6 +82,13 @@ def test_exports_list_each_entry_once(ops):
     assert_close(torch.from_numpy(graph.to_scipy().toarray()), dense.cpu())
 
 
+def test_scipy_merges_the_duplicates_of_sorted_rows_in_its_own_memory():
+    index, weight = torch.tensor([[2, 0, 2, 1], [0, 0, 0, 2]]), torch.tensor([1.0, 2, 3, 4])
+    graph = gk.Graph.from_edge_index(index, weight)
+    matrix, want = graph.to_scipy(), [[2, 0, 4], [0, 0, 0], [0, 4, 0]]
+    assert matrix.nnz == 3 and matrix.toarray().tolist() == graph.to_dense().tolist() == want
+
+
 def test_topk_adds_duplicates_first_and_ties_to_the_lower_column():
     index = torch.tensor([[3, 2, 1, 0, 0, 1], [0, 0, 0, 0, 0, 1]])
     graph = gk.Graph.from_edge_index(index, torch.tensor([3.0, 3, 1, 2, 2, -1]))

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import gsl_kernels as gk
 from gsl_kernels import reference
-from gsl_kernels.graph import StoredGraph, listing
+from gsl_kernels.graph import StoredGraph, largest, listing
 from ops.oracle import SCORES, make_score, on_cpu
 from ops.targets import CPU_TARGETS, Target
 from ops.test_graph import OPERATIONS, random_graph
@@ -186,6 +186,40 @@ def test_topk_ranks_nan_first_and_ties_to_the_lower_column():
     graph = gk.threshold_graph(torch.ones(1, 1), key, 0.0, "dot", store=False)
     for k, want in ((1, [2]), (3, [1, 2, 3]), (9, [0, 1, 2, 3, 4])):
         assert graph.topk(k).to_edge_index()[0][0].tolist() == want
+
+
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(
+    sizes=st.lists(st.tuples(st.integers(0, 90), st.integers(0, 70)), min_size=1, max_size=3),
+    k=st.integers(1, 80),
+    eps=st.sampled_from([-9.0, 0.0, 5.0]),
+    dtype=st.sampled_from([torch.float32, torch.float64]),
+)
+def test_topk_among_ties_infinities_and_nan(sizes, k, eps, dtype):
+    batch, key_batch = (torch.repeat_interleave(x) for x in torch.tensor(sizes).T)
+    query, key = (torch.randint(1, 4, (len(ids), 1)).to(dtype) for ids in (batch, key_batch))
+    cols = torch.tensor([1, 1, 1, -1, -inf, inf, nan])[torch.randint(7, (len(key),))].to(dtype)
+    options = {"batch": batch, "key_batch": key_batch} if len(sizes) > 1 else {}
+    kept = reference.threshold_graph(query, key, eps, "dot", **options) != 0
+    weights = query * key.T * cols
+    rank = weights.nan_to_num(99, 98, -98).masked_fill(~kept, -99)
+    best = rank.argsort(dim=1, descending=True, stable=True)[:, :k]
+    want = weights.where(kept & torch.zeros_like(kept).scatter(1, best, True), 0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(largest, "BAND", 0)
+        patch.setattr(largest, "MIN_ROWS", 5)
+        for store in (False, True):
+            graph = gk.threshold_graph(query, key, eps, "dot", store=store, **options)
+            got = graph.scale(cols=cols).topk(k).to_dense()
+            assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
+def test_topk_on_every_back_end(tile_ops):
+    query, key, x = features(20, 3), features(20, 3), features(20, 2)
+    graph, dense = both(tile_ops, query, key, 0.1, batch=torch.arange(20) // 13)
+    x_ = tile_ops.to(x)
+    got, want = graph.scale(x_[:, 0]).topk(4), dense_topk(x_[:, :1] * dense, 4)
+    check([got.to_dense()], [want], [query, key, x])
 
 
 def test_second_derivatives():

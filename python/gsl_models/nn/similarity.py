@@ -46,7 +46,8 @@ class Similarity:
             epsilon = -inf
         key = self.keys(x)
         if self.top_k is None:
-            return gk.threshold_graph(x, key, epsilon, score, batch=batch, key_batch=key_batch)
+            graph = gk.threshold_graph(x, key, epsilon, score, batch=batch, key_batch=key_batch)
+            return graph.cached()  # both layers and the regulariser pass over it
         top = gk.topk(x, key, self.top_k, score, batch=batch, key_batch=key_batch)
         return replace(top, values=top.values.relu()).graph()
 
