@@ -18,7 +18,7 @@ from .nodes import Node
 from .program import flatten, shared
 from .sweep import Grid, gradients, sweep
 
-MIN_TRIANGLE = 2**24
+MIN_TRIANGLE = 2**25
 """The multiply-adds from which scoring one triangle of a symmetric matrix repays copying it."""
 LINE = 16
 """Entries in a cache line. A cache's rows are an odd number of these apart, so that a column of a
@@ -56,7 +56,9 @@ def symmetric_matrix(tile: Node, grid: Grid, work: int) -> Tensor:
     grid = grid._replace(reach=torch.stack((row, torch.full_like(row, n))))
     diagonal = _steps(n + 1, n + 1, grid).clamp_max_(n * n)
     upper = sweep([listing(tile, grid, diagonal)], grid)[0].view(n, n)
-    return upper.add_(upper.triu(1).T)
+    whole = upper + upper.T
+    whole.diagonal().copy_(upper.diagonal())
+    return whole
 
 
 def cached(pair: Node, grid: Grid, known: tuple[Tensor, Tensor] | None = None) -> Cache:

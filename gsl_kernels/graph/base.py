@@ -23,6 +23,9 @@ from .passes import Answer, Signal, complete
 
 Factor = Tensor | float | None
 
+MAX_CACHED = 2**24
+"""The most entries that `Graph.cached` keeps: 64 MB in float32."""
+
 
 def check_edges(count: int, max_edges: int | None) -> None:
     if max_edges is not None and count > max_edges:
@@ -244,11 +247,13 @@ class Graph(ABC):
         return self._take(self._row_indices("rows", rows), None)
 
     def cached(self) -> Graph:
-        """The same graph, made quicker for several passes at the cost of at most 2²⁴ scores.
+        """The same graph, made quicker for several passes at the cost of at most 2²⁴ numbers.
 
         An implicit graph of sparse features, or of 32 or more in all heads, computes its scores
         now if they fit. Later passes read them, with the same results to the bit, and the
-        backward pass differentiates them once for all. Any other graph stays as it is.
+        backward pass differentiates them once for all. A stored graph with constant weights that
+        fill a third of its blocks keeps them as a matrix too, for its products on a CPU. Any
+        other graph stays as it is.
 
         Examples:
             >>> import torch, gsl_kernels as gk

@@ -21,14 +21,12 @@ from ..formula.program import flatten, shared
 from ..formula.sweep import Grid
 from ..primitives.registration import has_values, is_transformed
 from . import dropout, listing
-from .base import Factor, Graph
+from .base import MAX_CACHED, Factor, Graph
 from .largest import largest_entries
 from .listing import Term
 from .passes import Answer, Pending, Signal
 from .stored import StoredGraph
 
-MAX_CACHED = 2**24
-"""The most scores that a graph keeps: 64 MB in float32."""
 MIN_CACHED_WIDTH = 32
 """Dense scores of fewer features are as quick to compute again as to read."""
 
@@ -129,7 +127,8 @@ class ImplicitGraph(Graph):
             slow = pair.op == "sparse_dot" or pair.data[0].shape[1] >= MIN_CACHED_WIDTH
             if slow and size * (len(caches) + 1) <= MAX_CACHED and reader(caches)(pair) is pair:
                 caches += (matrix.cached(pair, self.grid),)
-        return replace(self, grid=self.grid._replace(caches=caches))
+        stored = self._on_stored(StoredGraph._cached)
+        return replace(self, grid=self.grid._replace(caches=caches), stored=stored)
 
     def with_scores(self, values: Tensor, starts: Tensor) -> ImplicitGraph:
         """This graph of one score, whose entry (i, j) is known to be `values[starts[i] + j]`."""

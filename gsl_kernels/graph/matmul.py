@@ -13,7 +13,7 @@ from ..primitives.edges import aggregate
 from ..primitives.registration import Gradients, operator
 
 WIDE = 1024
-"""From this many columns in `x`, a CPU is quicker with our kernels than with torch's product."""
+"""From this many columns in `x`, a CPU's product repays looking for the zeros in `matrix`."""
 FEW = 0.1
 """Up to this share of non-zeros, a wide product is quicker over them alone."""
 
@@ -37,13 +37,13 @@ def _gradient(call: Any, grad: Tensor) -> Gradients:
 def adjacency_matmul(matrix: Tensor, x: Tensor, backend: str) -> Tensor:
     """`matrix @ x` in their own dtype. A row of `x` reaches only rows with an edge to it."""
     (n, m), matrix, x = matrix.shape, matrix.detach(), x.detach()
-    if not x.is_cpu or x.shape[1] < WIDE:
-        out = torch.mm(matrix, x, out=_like_product(matrix, x, backend))  # `out` escapes autocast
-        if isfinite(min(x, out, key=Tensor.numel).sum()):  # either shows that no NaN was let in
-            return out
-    elif (sample := matrix[::8]).count_nonzero() <= FEW * sample.numel():
+    wide = x.is_cpu and x.shape[1] >= WIDE
+    if wide and (sample := matrix[::8]).count_nonzero() <= FEW * sample.numel():
         row, col = matrix.nonzero(as_tuple=True)
         return aggregate(matrix[row, col], x, Edges(row, col), [n], backend)
+    out = torch.mm(matrix, x, out=_like_product(matrix, x, backend))  # `out` escapes autocast
+    if isfinite(min(x, out, key=Tensor.numel).sum()):  # either shows that no NaN was let in
+        return out
     rows, cols = (torch.arange(size, device=x.device) for size in (n, m))
     tile = f.leaf("matrix", matrix.flatten(), rows * m, cols)
     return sweep([f.product(tile, x)], Grid((n, m), x[:0], backend))[0]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 import torch
@@ -10,12 +10,16 @@ from torch import Tensor
 
 from ..backends.contracts import Edges
 from ..backends.csr import CSR
+from ..formula import nodes as f
+from ..formula.nodes import Node
+from ..formula.sweep import Grid, sweep
 from ..primitives.edges import aggregate, edge_pairs
-from ..primitives.registration import has_values
+from ..primitives.registration import has_values, is_transformed
 from ..primitives.sparse import edge_products
 from . import dropout
-from .base import Factor, Graph, check_edges
+from .base import MAX_CACHED, Factor, Graph, check_edges
 from .passes import Signal
+from .tiles import as_tiles
 
 MAX_REPEATS = 16
 """Past this a sum merges equal entries. Otherwise `g + g.T` in a loop would double each time."""
@@ -32,6 +36,8 @@ class StoredGraph(Graph):
     repeats: int
     """1 if no entry is listed twice, or else about how often one may be."""
     backend: str
+    tiles: tuple[Node, Grid] | None = field(default=None, init=False)
+    """The same matrix as a formula, if `cached` found products quicker that way."""
 
     def __repr__(self) -> str:
         return f"Graph(shape={self.shape}, edges={len(self.row)}, dtype={self.dtype})"
@@ -75,7 +81,17 @@ class StoredGraph(Graph):
         row, col, weight = (x.index_select(0, at) for x in (self.row, self.col, self.weight))
         return replace(self, row=row, col=col, weight=weight)
 
+    def _cached(self) -> StoredGraph:
+        constant = self.weight.is_cpu and has_values(self.weight) and not self.weight.requires_grad
+        if self.tiles or not constant or is_transformed():
+            return self
+        graph, grid = replace(self), Grid(self.shape, self.weight.new_empty(0), self.backend)
+        graph.tiles = as_tiles(self.row, self.col, self.weight, grid, MAX_CACHED)
+        return graph if graph.tiles else self
+
     def _multiply(self, x: Tensor) -> Tensor:
+        if self.tiles and x.dtype == self.dtype:
+            return sweep([f.product(self.tiles[0], x)], self.tiles[1])[0]
         return aggregate(self.weight, x, Edges(self.row, self.col), self.shape[:1], self.backend)
 
     def _add(self, other: Graph) -> Graph:

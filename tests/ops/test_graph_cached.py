@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import gsl_kernels as gk
 from gsl_kernels import reference
 from gsl_kernels.formula import matrix
-from gsl_kernels.graph import implicit
+from gsl_kernels.graph import implicit, tiles
 from ops.oracle import make_score
 from ops.targets import CPU_TARGETS
 from ops.test_graph_lifetime import tensors_in_cycles
@@ -148,5 +148,21 @@ def test_blocks_that_score_one_triangle_have_the_same_bits(tile_ops, monkeypatch
     monkeypatch.setattr(gk.graph.blocks, "MIN_WIDTH", 0)
     monkeypatch.setattr(gk.graph.blocks, "MIN_WORK", 0)
     z = torch.randn(n, 70)
-    blocks, tiles = (build(tile_ops, z, z, 0.05, store=store) for store in (None, False))
-    assert "blocks" in repr(blocks) and torch.equal(blocks.to_dense(), tiles.to_dense())
+    blocks, swept = (build(tile_ops, z, z, 0.05, store=store) for store in (None, False))
+    assert "blocks" in repr(blocks) and torch.equal(blocks.to_dense(), swept.to_dense())
+
+
+def test_edges_that_fill_their_blocks_are_multiplied_as_tiles(monkeypatch):
+    monkeypatch.setattr(tiles, "MIN_EDGES", 1)
+    blocks = torch.block_diag(torch.ones(150, 90), torch.zeros(70, 3), torch.ones(130, 200))
+    index = (blocks * (torch.rand_like(blocks) < 0.7)).nonzero().T.flip(0)
+    index = torch.cat((index, index[:, :50]), 1)  # duplicates add up
+    weight, x = torch.randn(index.shape[1], dtype=torch.float64), features(293, 5)
+    graph = gk.Graph.from_edge_index(index, weight, (350, 293))
+    filled, dense = graph.cached(), graph.to_dense()
+    assert filled.tiles and not graph.tiles and not filled.scale(2).tiles
+    check([filled @ x, filled.T @ (filled @ x)], [dense @ x, dense.T @ (dense @ x)], [x])
+
+    learned = gk.Graph.from_edge_index(index, weight.requires_grad_(), (350, 293))
+    scattered = gk.Graph.from_edge_index(torch.stack((torch.randperm(500), torch.arange(500))))
+    assert learned.cached() is learned and scattered.cached() is scattered

@@ -101,16 +101,17 @@ class IDGL(KNNGCN):
         self, passes: list[Pass], initials: tuple[gk.Graph, ...], penalty: Penalty, state: State
     ) -> tuple[Tensor, Tensor]:
         """Each pass's logits GᵗZᵗW₂ and regulariser. `initials` is L₀ before and after dropout."""
-        s, (initial, dropped), by_pass = self.settings, initials, (len(passes), -1)
+        s, (initial, dropped) = self.settings, initials
         zw = [step.embedding @ self.second for step in passes]
         zw[0] = torch.cat(zw, 1)  # G⁰ is a part of every pass's graph, so it multiplies them all
         learned, penalties = second_layer(passes, zw, state.wanted, penalty)
         given = initial @ zw[0]
         out = learned[0].lerp(given if dropped is initial else dropped @ zw[0], s.skip)
-        out = out.unflatten(1, by_pass)
-        if len(passes) > 1:
-            own = torch.stack(learned[1:], 1).lerp(given.unflatten(1, by_pass)[:, 1:], s.skip)
-            out = torch.cat((out[:, :1], out[:, 1:].lerp(own, s.update)), 1)
+        out = out.unflatten(1, (len(passes), -1))
+        if len(passes) > 1:  # pass 0 takes no share of a graph of its own
+            own = torch.stack((torch.zeros_like(learned[1]), *learned[1:]), 1)
+            update = out.new_tensor([0, *[s.update] * (len(passes) - 1)])[:, None]
+            out = out.lerp(own.lerp(given.view_as(out), s.skip), update)
         return self.finish(out, state.layout), penalties
 
     def loss(self, output: Any, criterion: Criterion) -> Tensor:

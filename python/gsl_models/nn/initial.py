@@ -28,12 +28,14 @@ def nearest_graph(x: Tensor, k: int, layout: Layout, symmetric: bool) -> gk.Grap
     if bool(small.any()):
         # K is all ones in a graph of k nodes or fewer, as most documents are, and either form
         # is 1/n everywhere: the inner product of these columns, with no search and no edge list.
-        ones = small.to(x.dtype)[:, None]
-        parts.append(gk.threshold_graph(ones / sizes[:, None], ones, 0, "dot", batch=layout.batch))
+        # The larger graphs' keys get ids of their own, and go unscored.
+        ones, ids = small.to(x.dtype)[:, None], 2 * layout.graph_ids
+        batches: Any = {"batch": ids, "key_batch": ids + ~small} if layout.num_graphs > 1 else {}
+        parts.append(gk.threshold_graph(ones / sizes[:, None], ones, 0, "dot", **batches))
     if not parts or not bool(small.all()):
         graph = knn_graph(x, k, layout, rows=(~small).nonzero().squeeze(1)).T.scale(1 / k)
         parts.append(degree_normalized(graph) if symmetric else graph)
-    return sum(parts[1:], parts[0])
+    return sum(parts[1:], parts[0]).cached()
 
 
 def degree_normalized(graph: gk.Graph) -> gk.Graph:
