@@ -50,6 +50,9 @@ PYBIND11_MODULE(_gsl_kernels, module) {
   bind(module, "unit_rows", &Kernels::unit_rows);
   bind(module, "sparse_products", &Kernels::sparse_products);
   bind(module, "sweep", &Kernels::sweep);
+  bind(module, "sketch", &Kernels::sketch);
+  bind(module, "regroup", &Kernels::regroup);
+  bind(module, "neighbours", &Kernels::neighbours);
   module.def("pack_step", pack<Step>);
   module.attr("opcodes") = gsl::python_names(declared_names(Op{}));
   module.attr("routes") = gsl::python_names(declared_names(Route{}));

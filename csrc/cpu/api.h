@@ -98,6 +98,57 @@ struct GatherListsJob {
   GSL_FIELDS(dtype, queries, first_row, lists, ptr, row, col, values)
 };
 
+// The three jobs of a search by cells. gsl_kernels/backends/cells/ explains and plans it.
+struct SketchJob {
+  Dtype dtype;
+  int64_t rows, dim, directions, width;  // the width is even
+  const void *x, *centre;                // a row becomes `scale`·x - centre, then `extra`
+  const float *scale, *extra;            // [rows]
+  const float* basis;                    // [directions, dim], orthonormal; null keeps all features
+  double radius;                         // longer rows are shortened to this
+  int16_t* out;                          // [rows, width]
+  float* length;                         // [rows], before that
+  GSL_FIELDS(dtype, rows, dim, directions, width, x, centre, scale, extra, basis, radius, out,
+             length)
+};
+
+struct RegroupJob {
+  int64_t width, groups, cells, choices;
+  const int16_t *sketch, *centres;  // [rows, width] and [cells, width]
+  const int64_t *order, *ptr;       // group g has the rows `order[ptr[g], ptr[g + 1])`
+  const int64_t* candidates;        // [groups, choices]: the cells among which they choose
+  int64_t *new_order, *new_ptr;
+  int16_t* means;  // like the centres
+  GSL_FIELDS(width, groups, cells, choices, sketch, centres, order, ptr, candidates, new_order,
+             new_ptr, means)
+};
+
+// Rows in the order of their cells. Those from `ptr[cells]` are strays, which have no cell.
+struct Placed {
+  const int16_t* sketch;  // in that order
+  const int64_t *order, *ptr;
+  GSL_FIELDS(sketch, order, ptr)
+};
+
+struct NeighboursJob {
+  SelectJob select;   // one head, "dot" or "l2", with no mask or key bias, and every key in span
+  int64_t exact;      // or else only the near cells are visited
+  int64_t symmetric;  // the queries are the keys, and each pair is offered to both its rows
+  int64_t listed, depth;
+  const int64_t* start;     // [queries, listed]: keys to try; those out of range are skipped
+  const int64_t* partners;  // the same shape: queries, of whose first `depth` the keys are tried
+  int64_t cells, width;     // 0 cells for a search from `start` alone
+  Placed queries, keys;
+  const int16_t* centres;
+  const float* spacing;   // [cells]: the unit of `reach` and `horizon` for each home
+  double reach, horizon;  // the farthest border and the farthest centre of a near cell
+  double radius, offset;  // rows lie at most √(offset - factor·score) apart before sketching
+  const float* factor;    // [queries], in their order; null for 1
+  bool* unsettled;        // [queries]: set where the result is not to be used
+  GSL_FIELDS(select, exact, symmetric, listed, depth, start, partners, cells, width, queries, keys,
+             centres, spacing, reach, horizon, radius, offset, factor, unsettled)
+};
+
 struct Edges {
   const int64_t* row;  // null: `col` is [rows, count / rows], numbered within each key head
   const int64_t* col;
@@ -196,6 +247,9 @@ struct Kernels {
   void (*unit_rows)(const UnitRowsJob&, const Runtime&);
   void (*sparse_products)(const SparseProductsJob&, const Runtime&);
   void (*sweep)(const SweepJob&, const Runtime&);
+  void (*sketch)(const SketchJob&, const Runtime&);
+  void (*regroup)(const RegroupJob&, const Runtime&);
+  void (*neighbours)(const NeighboursJob&, const Runtime&);
 };
 
 // The instruction sets that this CPU can run, the fastest last.

@@ -1,5 +1,7 @@
 // The table of all the CPU kernels. CMakeLists.txt compiles this file once for each instruction
 // set, and names its namespace (GSL_ISA) and its table (GSL_KERNELS).
+#include "cpu/cells/neighbours.h"
+#include "cpu/cells/regroup.h"
 #include "cpu/csr/products.h"
 #include "cpu/edges/pairs.h"
 #include "cpu/edges/sum.h"
@@ -25,6 +27,9 @@ extern "C" const Kernels GSL_KERNELS{
     by_dtype<UnitRowsJob, unit_rows<float>, unit_rows<double>>,
     by_dtype<SparseProductsJob, sparse_products<float>, sparse_products<double>>,
     by_dtype<SweepJob, formula::sweep<float>, formula::sweep<double>>,
+    by_dtype<SketchJob, cells::sketch<float>, cells::sketch<double>>,
+    cells::regroup,
+    cells::neighbours_by_dtype,
 };
 
 }  // namespace gsl::cpu::GSL_ISA

@@ -43,6 +43,8 @@ class Selection(NamedTuple):
     k: int = 1  # from 1 to m
     softmax: bool = False
     sparse: tuple[CSR, CSR] | None = None  # sparse features, whose q·k replaces the pair "none"
+    recall: float = 1.0  # the share of these keys that will do; only `cells` looks for fewer
+    start: Tensor | None = None  # [..., s, any]: keys that may be among them, or -1
 
 
 class Edges(NamedTuple):

@@ -65,6 +65,13 @@ def _edges(edges: Edges, query: Sequence[int], key: Sequence[int]) -> dict[str, 
 
 
 def select(job: Selection) -> Selected:
+    fields = select_fields(job)
+    native.select(fields, torch.get_num_threads())
+    return fields["values"], fields["indices"], fields["weights"]
+
+
+def select_fields(job: Selection) -> dict[str, Any]:
+    """The kernel's job, with its results still to be filled."""
     # On a graph of 30 nodes each torch call here costs about as much as the kernel: keep them few.
     dtype = accumulator(job.query.dtype)
     (*heads, queries, dim), (*key_heads, keys, _) = job.query.shape, job.key.shape
@@ -73,7 +80,7 @@ def select(job: Selection) -> Selected:
     indices = torch.empty_like(values, dtype=torch.int64)
     weights = torch.empty_like(values) if job.softmax else None
     sparse_query, sparse_key = map(_csr, job.sparse) if job.sparse else (None, None)
-    fields = {
+    return {
         "dtype": dtype,
         "pair": job.pair,
         "heads": prod(heads),
@@ -100,8 +107,6 @@ def select(job: Selection) -> Selected:
         "indices": indices,
         "routes": None,
     }
-    native.select(fields, torch.get_num_threads())
-    return values, indices, weights
 
 
 class Within(NamedTuple):

@@ -10,7 +10,7 @@ from ..backends.contracts import Edges
 from ..backends.dtypes import cast
 from ..primitives import checks
 from ..primitives.edges import aggregate
-from ..primitives.lowering import Scope, align_heads, check_operands, plan
+from ..primitives.lowering import Scope, align_heads, check_operands, plan, with_recall
 from ..primitives.score import check_score
 from ..scores import Score
 from .ties import check_rule, select_weights
@@ -61,6 +61,7 @@ def topk_attention(
     key_ptr: Tensor | None = None,
     rows: Tensor | None = None,
     exclude_self: bool = False,
+    recall: float | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """`F.scaled_dot_product_attention` over each query's `k` best keys.
@@ -90,7 +91,8 @@ def topk_attention(
     query, key, value = align_attention(query, key, value, dropout_p, enable_gqa, sparse=True)
     scale = attention_scale(scale, score, query)
     scope = Scope(attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self)
-    job, rows, _ = plan(query, key, k, score, scale, scope, backend, normalize == "softmax")
+    planned = plan(query, key, k, score, scale, scope, backend, normalize == "softmax")
+    job, rows = with_recall(planned, recall), planned.rows
     weights, indices, tied = select_weights(job, normalize, ties, backend)
     if dropout_p > 0:
         weights = nn.functional.dropout(weights, dropout_p)
@@ -118,6 +120,8 @@ class SparseTopKAttention(nn.Module):
         torch.Size([100, 16])
     """
 
+    recall: float | None = None  # for a module pickled without it
+
     def __init__(
         self,
         k: int = 16,
@@ -125,11 +129,15 @@ class SparseTopKAttention(nn.Module):
         normalize: str = "softmax",
         ties: str = "first",
         backend: str = "auto",
+        *,
+        recall: float | None = None,
     ) -> None:
         super().__init__()
         check_score(score)
         check_rule(normalize, ties)
         checks.check_choice("backend", backend, backends.NAMES)
+        checks.check_recall(recall)
+        self.recall = recall
         self.k = checks.check_count("k", k, 1)
         self.score, self.normalize, self.ties, self.backend = score, normalize, ties, backend
 
@@ -138,6 +146,7 @@ class SparseTopKAttention(nn.Module):
     ) -> Tensor:
         """`[..., n, d_v]`. After `value`, it takes what follows `k` in `topk_attention`."""
         kwargs.setdefault("backend", self.backend)
+        kwargs.setdefault("recall", self.recall)
         attend = partial(topk_attention, score=self.score, normalize=self.normalize, ties=self.ties)
         return attend(query, key, value, self.k, *args, **kwargs)
 
@@ -147,4 +156,5 @@ class SparseTopKAttention(nn.Module):
 
     def extra_repr(self) -> str:
         score = f", score={self.score!r}" if isinstance(self.score, str) else ""
-        return f"k={self.k}{score}, normalize={self.normalize!r}"
+        recall = "" if self.recall is None else f", recall={self.recall}"
+        return f"k={self.k}{score}, normalize={self.normalize!r}{recall}"

@@ -51,6 +51,7 @@ def knn_edges(
     score: str,
     query_first: bool,
     backend: str,
+    recall: float = 1.0,
 ) -> Tensor:
     """The edges of `topk` among the finite points. As an op, it may read values even in a trace.
 
@@ -69,6 +70,7 @@ def knn_edges(
         batch=batch,
         key_batch=key_batch,
         exclude_self=exclude_self,
+        recall=recall,
         backend=backend,
     ).indices
     own = torch.arange(len(query), device=key.device) if rows is None else rows
@@ -89,6 +91,7 @@ def nearest_edges(
     cosine: bool = False,
     exclude_self: bool = False,
     query_first: bool = False,
+    recall: float | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """`[2, edges]` from `knn`'s arguments: row 0 indexes `x`, or `y` under `query_first`."""
@@ -106,7 +109,8 @@ def nearest_edges(
             raise ValueError("give both batch_x and batch_y when there is more than one graph")
         batch_x = batch_y = None
     score = "cosine" if cosine else "l2"
-    return knn_edges(query, key, k, batch_y, batch_x, exclude_self, score, query_first, backend)
+    options = exclude_self, score, query_first, backend, checks.check_recall(recall)
+    return knn_edges(query, key, k, batch_y, batch_x, *options)
 
 
 def knn(
@@ -119,9 +123,10 @@ def knn(
     num_workers: int = 1,
     batch_size: int | None = None,
     *,
+    recall: float | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """For each point of `y`, its `k` nearest points of `x`, exactly.
+    """For each point of `y`, its `k` nearest points of `x`.
 
     A point with a NaN or infinite coordinate has no neighbours, and is no point's neighbour.
 
@@ -134,6 +139,7 @@ def knn(
         cosine: Rank by cosine similarity, not by Euclidean distance.
         num_workers: Unused: `torch.set_num_threads` decides.
         batch_size: Unused: `batch_x` and `batch_y` say all that is needed.
+        recall: The share of the true neighbours that will do, as in `topk`. All by default.
         backend: "auto", or a name from `available_backends()`.
 
     Returns:
@@ -149,7 +155,7 @@ def knn(
                 [3, 2, 0, 1]])
     """
     return nearest_edges(
-        x, y, k, batch_x, batch_y, cosine=cosine, query_first=True, backend=backend
+        x, y, k, batch_x, batch_y, cosine=cosine, query_first=True, recall=recall, backend=backend
     )
 
 
@@ -163,9 +169,10 @@ def knn_graph(
     num_workers: int = 1,
     batch_size: int | None = None,
     *,
+    recall: float | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """The graph that joins each point to its `k` nearest, exactly.
+    """The graph that joins each point to its `k` nearest.
 
     A point with a NaN or infinite coordinate gets no edges, in or out.
 
@@ -179,6 +186,7 @@ def knn_graph(
         cosine: Rank by cosine similarity, not by Euclidean distance.
         num_workers: Unused: `torch.set_num_threads` decides.
         batch_size: Unused: `batch` says all that is needed.
+        recall: The share of the true neighbours that will do, as in `topk`. All by default.
         backend: "auto", or a name from `available_backends()`.
 
     Returns:
@@ -196,4 +204,4 @@ def knn_graph(
     x = _points("x", x)
     batch, swapped = _batch("batch", batch, x), flow == "target_to_source"
     search = partial(nearest_edges, cosine=cosine, exclude_self=not loop, query_first=swapped)
-    return search(x, x, k, batch, batch, backend=backend)
+    return search(x, x, k, batch, batch, recall=recall, backend=backend)

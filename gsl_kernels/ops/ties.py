@@ -64,7 +64,7 @@ def _select_with_ties(
 ) -> tuple[Tensor, Tensor, Tied | None]:
     refuse_export('ties="all"')
     k = job.k
-    values, indices, _ = run_selection(job._replace(k=k + 1, softmax=False), backend)
+    values, indices, _ = run_selection(job._replace(k=k + 1, softmax=False, recall=1.0), backend)
     weights = getattr(_weights, normalize)(values[..., :k])
     if values.shape[-1] <= k:
         return weights, indices, None

@@ -1,7 +1,7 @@
 """`topk` and `edge_scores`: each query's best keys, and their scores."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -11,9 +11,9 @@ from ..backends.weights import softmax, sparsemax
 from ..graph import Graph, StoredGraph
 from ..primitives import checks
 from ..primitives.indices import checked_index
-from ..primitives.lowering import Scope, align_operands, plan
+from ..primitives.lowering import Scope, align_operands, plan, with_recall
 from ..primitives.registration import has_values
-from ..primitives.select import rescore, run_selection
+from ..primitives.select import RECALL_UNITS, rescore, run_with_recall
 from ..scores import Score
 
 
@@ -48,6 +48,7 @@ class TopK:
     rows: Tensor | None
     size: tuple[int, int]
     backend: str = "auto"
+    _recall: Tensor | None = field(default=None, repr=False)
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.values, self.indices))
@@ -56,6 +57,11 @@ class TopK:
     def mask(self) -> Tensor:
         """In the shape of `indices`: False in padding."""
         return self.indices >= 0
+
+    @property
+    def recall(self) -> float:
+        """The share of the true neighbours found, measured on sampled rows; 1 for an exact search."""
+        return 1.0 if self._recall is None else int(self._recall) / RECALL_UNITS
 
     def graph(self) -> Graph:
         """The n×m graph whose weights are the scores. Leading dimensions become diagonal blocks."""
@@ -111,11 +117,13 @@ def topk(
     key_ptr: Tensor | None = None,
     rows: Tensor | None = None,
     exclude_self: bool = False,
+    recall: float | None = None,
+    start: Tensor | None = None,
     backend: str = "auto",
 ) -> TopK:
-    """The `k` best keys of each query, exactly, without the n×m matrix of scores.
+    """The `k` best keys of each query, without the n×m matrix of scores.
 
-    Ties go to the lower index, and NaN ranks first.
+    It is exact unless `recall` is given. Ties go to the lower index, and NaN ranks first.
 
     Args:
         query: `[..., n, d]`, or a sparse matrix for an inner-product score.
@@ -133,6 +141,10 @@ def topk(
         key_ptr: The same in place of `key_batch`.
         rows: `[s]`, distinct queries in any order. Only these are scored, at O(s·m).
         exclude_self: Query i does not see key i.
+        recall: The share of the true neighbours that will do, on average over the queries, such as
+            0.99. Large inputs on the CPU then take far less time. Scores and gradients stay exact.
+        start: `[..., n, any]`, the `indices` of an earlier call on similar rows. It speeds up a
+            search with `recall`, and never lowers its recall.
         backend: "auto", or a name from `available_backends()`.
 
     Returns:
@@ -147,12 +159,12 @@ def topk(
     """
     query, key = align_operands(query, key)
     scope = Scope(attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self)
-    job, rows, order = plan(query, key, k, score, scale, scope, backend)
-    values, indices, _ = run_selection(job, backend)
+    _, rows, order = planned = plan(query, key, k, score, scale, scope, backend)
+    values, indices, _, reached = run_with_recall(with_recall(planned, recall, start), backend)
     if rows is not None and order is not None:
         back = order.argsort()
         values, indices, rows = values[..., back, :], indices[..., back, :], rows[back]
-    return TopK(values, indices, rows, (query.shape[-2], key.shape[-2]), backend)
+    return TopK(values, indices, rows, (query.shape[-2], key.shape[-2]), backend, reached)
 
 
 def edge_scores(

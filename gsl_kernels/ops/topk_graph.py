@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..backends.contracts import heads
 from ..graph import Graph
-from ..primitives.lowering import Scope, align_operands, plan
+from ..primitives.lowering import Scope, align_operands, plan, with_recall
 from ..scores import Score
 from .ties import check_rule, select_weights
 from .topk import TopK, neighbour_graph
@@ -29,6 +29,7 @@ def topk_graph(
     key_ptr: Tensor | None = None,
     rows: Tensor | None = None,
     exclude_self: bool = False,
+    recall: float | None = None,
     backend: str = "auto",
 ) -> Graph:
     """The graph of each query's normalised weights on its best keys.
@@ -55,7 +56,8 @@ def topk_graph(
     query, key = align_operands(query, key)
     check_rule(normalize, ties)
     scope = Scope(attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self)
-    job, rows, _ = plan(query, key, k, score, scale, scope, backend, normalize == "softmax")
+    planned = plan(query, key, k, score, scale, scope, backend, normalize == "softmax")
+    job, rows = with_recall(planned, recall), planned.rows
     weights, indices, tied = select_weights(job, normalize, ties, backend, lasting=True)
     n, s = query.shape[-2], indices.shape[-2]
     top = TopK(weights, indices, rows, (n, key.shape[-2]), backend)

@@ -104,6 +104,16 @@ def check_fraction(name: str, value: float) -> None:
         raise ValueError(f"{name} must be between 0 and 1, got {value}")
 
 
+def check_recall(recall: float | None) -> float:
+    """Returns it as a float, which is 1 for None."""
+    if recall is None:
+        return 1.0
+    check_number("recall", recall)
+    if not 0 < recall <= 1:
+        raise ValueError(f"recall must be above 0 and at most 1, such as 0.99, got {recall}")
+    return float(recall)
+
+
 def check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, got {type(value).__name__}")

@@ -195,6 +195,21 @@ def _lower_mask(mask: Tensor, query: Tensor, m: int) -> Tensor:
     return mask if mask.dim() >= 2 else mask.reshape(1, mask.numel())
 
 
+def with_recall(planned: Plan, recall: float | None, start: Tensor | None = None) -> Selection:
+    """The plan's job, for which a share `recall` of the best keys will do."""
+    job, _, order = planned
+    if recall is None and start is None:
+        return job
+    if start is not None:
+        checks.check_tensor("start", start, INTEGERS, job.query.device)
+        if start.shape[:-1] != job.query.shape[:-1]:
+            wanted = ", ".join(str(size) for size in job.query.shape[:-1])
+            raise ValueError(f"start must have shape [{wanted}, any], got {list(start.shape)}")
+        start = checked_index(start, "start", -1, job.key.shape[-2], False)
+        start = start if order is None else start.index_select(-2, order)
+    return job._replace(recall=checks.check_recall(recall), start=start)
+
+
 def plan(
     query: Tensor,
     key: Tensor,

@@ -1,11 +1,12 @@
 """Select: each query's best k keys, with gradients. The backward pass touches only kept edges."""
 
+from math import ceil
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends import resolve
+from ..backends import cells, cpu, resolve
 from ..backends.contracts import Edges, Selection
 from ..backends.csr import sparse_sides
 from ..backends.dtypes import accumulator, cast
@@ -15,12 +16,15 @@ from .edges import aggregate, edge_pairs, ones_column, pair_gradients
 from .registration import Gradients, Saves, operator, require
 from .sparse import edge_products
 
+RECALL_UNITS = 2**53
 _ARGUMENTS = Selection._fields.index("sparse")
 """The op `select` takes a job's fields up to this one, then the back end's name."""
 
 
 def run_selection(job: Selection, backend: str) -> tuple[Tensor, Tensor, Tensor]:
     """Values, indices and softmax weights, each `[..., s, k]`; no weights unless `job.softmax`."""
+    if job.recall < 1:
+        return run_with_recall(job, backend)[:3]
     if job.sparse is None:
         arguments: Any = (*job[:_ARGUMENTS], backend)
         return select(*arguments)
@@ -41,6 +45,16 @@ def run_selection(job: Selection, backend: str) -> tuple[Tensor, Tensor, Tensor]
         values.detach().copy_(ranks)  # these are in order to the last bit
         values = values.masked_fill(indices < 0, -torch.inf)
     return values, indices, softmax(values) if job.softmax else values.new_empty(0)
+
+
+def run_with_recall(job: Selection, backend: str) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """`run_selection`, and then the recall reached, or None if the job asks for all."""
+    if job.recall == 1:
+        return *run_selection(job, backend), None
+    if job.sparse is not None:
+        return *run_selection(job._replace(recall=1.0), backend), None
+    arguments: Any = (*job[:_ARGUMENTS], backend, job.recall, job.start)
+    return select_with_recall(*arguments)
 
 
 def rescore(job: Selection, indices: Tensor, backend: str, known: Tensor | None = None) -> Tensor:
@@ -90,7 +104,7 @@ _SAVED: Saves = {
 }
 
 
-def _gradient(call: Any, grad: Any, _: None, grad_weights: Tensor | None) -> Gradients:
+def _gradient(call: Any, grad: Any, _: None, grad_weights: Tensor | None, *__: None) -> Gradients:
     indices, needs, backend = call.indices, call.needs, call.backend
     edges = Edges(None, indices)
     found: Gradients = {}
@@ -159,18 +173,59 @@ def select(
     softmax: bool,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    m = key.shape[-2]
-    check_key_count(m)
-    _check_scale(row_scale)
     job = Selection(
         *(pair, query, key, weight, query_bias, key_bias, row_scale, mask, spans),
-        *(scale, slope, exclude_self, min(k, m), softmax),
+        *(scale, slope, exclude_self, min(k, key.shape[-2]), softmax),
     )
+    return _select(job, backend)[:3]
+
+
+def _like_select_with_recall(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    values, indices, weights = _like_select(*args)
+    return values, indices, weights, indices.new_empty(())
+
+
+@operator(_like_select_with_recall, (), _gradient, _SAVED | {"start": lambda call, output: None})
+def select_with_recall(
+    pair: str,
+    query: Tensor,
+    key: Tensor,
+    weight: Tensor | None,
+    query_bias: Tensor | None,
+    key_bias: Tensor | None,
+    row_scale: Tensor | None,
+    mask: Tensor | None,
+    spans: Tensor | None,
+    scale: float,
+    slope: float,
+    exclude_self: bool,
+    k: int,
+    softmax: bool,
+    backend: str,
+    recall: float,
+    start: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The recall that it reached comes last, in `RECALL_UNITS`: an integer has no gradient."""
+    job = Selection(
+        *(pair, query, key, weight, query_bias, key_bias, row_scale, mask, spans),
+        *(scale, slope, exclude_self, min(k, key.shape[-2]), softmax, None, recall, start),
+    )
+    values, indices, weights, reached = _select(job, backend)
+    return values, indices, weights, indices.new_full((), ceil(reached * RECALL_UNITS))
+
+
+def _select(job: Selection, backend: str) -> tuple[Tensor, Tensor, Tensor, float]:
+    query, recall = job.query, 1.0
+    check_key_count(job.key.shape[-2])
+    _check_scale(job.row_scale)
     kernels = resolve(backend, query.device)
     if job.k == 0 or (not query.numel() and 0 in query.shape[:-1]):
-        return _like_select(*job)
-    values, indices, weights = kernels.select(job)
-    return values, indices, values.new_empty(0) if weights is None else weights
+        return *_like_select(*job), recall
+    if kernels is cpu and cells.serves(job):
+        (values, indices, weights), recall = cells.select(job)
+    else:
+        values, indices, weights = kernels.select(job)
+    return values, indices, values.new_empty(0) if weights is None else weights, recall
 
 
 def _like_select_sparse(query: Tensor, query_ptr: Tensor, *args: Any) -> tuple[Tensor, Tensor]:

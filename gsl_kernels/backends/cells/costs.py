@@ -1,0 +1,65 @@
+"""When cells are quicker than a plain search. Costs are cycles for each query, fitted to timings.
+
+None of these numbers affects an exact result.
+"""
+
+from ..contracts import Selection
+
+FEWEST_ROWS = {"approximate": (4096, 8192), "exact": (16384, 16384)}
+"""The queries and keys below which making cells costs more than they can save."""
+MOST_CONTRAST = {"approximate": 0.85, "exact": 0.5}
+"""Above this ratio of the k-th neighbour's distance to a typical key's, the data is noise."""
+
+
+def _kind(job: Selection) -> str:
+    return "exact" if job.recall == 1 else "approximate"
+
+
+def fewest_rows(job: Selection) -> tuple[int, int]:
+    queries, keys = FEWEST_ROWS[_kind(job)]
+    return queries, max(keys, 64 * job.k)
+
+
+def most_contrast(job: Selection) -> float:
+    return MOST_CONTRAST[_kind(job)]
+
+
+def cell_size(job: Selection) -> int:
+    """The keys in a cell, on average."""
+    return max(144, 4 * job.k)
+
+
+def serves(job: Selection) -> bool:
+    """True if the job is of a kind and a size that cells may speed up."""
+    if job.key.shape[-2] < FEWEST_ROWS["approximate"][1]:  # small calls must stay quick
+        return False
+    (n, dim), m, (queries, keys) = job.query.shape[-2:], job.key.shape[-2], fewest_rows(job)
+    if n < queries or m < keys or job.mask is not None or job.key_bias is not None:
+        return False
+    narrowest = {"dot": 2, "l2": 9}  # below that, l2 has the tree
+    return job.pair in narrowest and narrowest[job.pair] <= dim <= 16384 and job.k <= 512
+
+
+def plain(job: Selection) -> float:
+    halved = job.query is job.key and job.k <= 48
+    return len(job.key) * (1.2 + job.key.shape[1] / 60) * (1 if halved else 1.4)
+
+
+def making_cells(job: Selection) -> float:
+    """With the fewest visits that any data needs."""
+    return 4000 + 40 * job.key.shape[1]
+
+
+def join(job: Selection, listed: int, depth: int) -> float:
+    """Trying the keys of a warm start, and those of `depth` partners."""
+    return (depth + 0.5) * listed * scored_pair(job)
+
+
+def screened_pair(width: int) -> float:
+    """Comparing two sketches."""
+    return 0.5 + width / 28
+
+
+def scored_pair(job: Selection) -> float:
+    """Scoring a pair in full, and offering it to a list."""
+    return 25 + job.key.shape[1] / 5 + job.k / 4
