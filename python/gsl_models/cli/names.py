@@ -11,19 +11,21 @@ COMMON_SETTINGS = (
     "delete_edges add_edges anneal"
 )
 SETTINGS = {
-    "topk": "k scale reselect steps teleport gate input_dropout node_dropout consistency warmup",
+    "topk": (
+        "k scale reselect steps teleport gate input_dropout node_dropout consistency warmup recall"
+    ),
     "dgsln dgsln-fast dgsln-g dgsln-g-fast dgsln-h dgsln-h-fast": (
         "layers ratio norm residual readout agreement sharpness pooling conv k score projection "
         "share_weight scale sample sparsifier ties fusion gate fixed_graph initial_k smoothness "
-        "barrier frobenius divergence reduction symmetric context hops"
+        "barrier frobenius divergence reduction symmetric context hops recall"
     ),
     "idgl idgl-anchor": (
         "text_dropout max_tokens sigmoid k feature_dropout skip update smoothness barrier "
         "frobenius epsilon heads tolerance iterations stopping iteration_dropout warmup top_k "
-        "anchors"
+        "anchors recall"
     ),
     "gcn": "layers norm residual readout agreement sharpness",
-    "knn-gcn": "text_dropout max_tokens sigmoid k feature_dropout",
+    "knn-gcn": "text_dropout max_tokens sigmoid k feature_dropout recall",
     "bilstm": "text_dropout max_tokens sigmoid",
     "hgp-sl": "layers ratio sparsifier k",
     "sagpool-g sagpool-h": "layers ratio pooling",

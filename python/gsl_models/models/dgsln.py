@@ -15,7 +15,7 @@ from ..nn import Context, GraphLearner, GSLConv, GSLPool, Regularizer, State
 from ..nn.initial import knn_graph
 from .base import Output
 from .registry import ModelSpec, register
-from .settings import Shape, Unused, added, bounded, needs
+from .settings import Shape, Unused, added, bounded, needs, recall_field
 from .stack import PoolSettings, Stack, StackSettings, head, layer_widths
 
 ScoreName = Literal["additive", "gatv2", "mlp", "weighted-cosine", "cosine", "l2", "dot"]
@@ -75,6 +75,8 @@ class DGSLNSettings(StackSettings, PoolSettings):
     """The first learner scores a `Context` of this width, in place of its layer's input."""
     hops: int = added(2, 0)
     """The steps over the given graph that the context takes."""
+    recall: float = recall_field()
+    """The share of the true neighbours that a search must find. Below 1, it is quicker."""
 
     def unused(self, shape: Shape) -> Unused:
         relearns = not self.fixed_graph and self.layers > 1
@@ -82,6 +84,7 @@ class DGSLNSettings(StackSettings, PoolSettings):
         pools_learn = relearns and self.pooling == "hierarchical"
         shared = self.share_weight and self.conv == "gcn"
         trains_graph = convs_learn or self.score not in ("cosine", "l2", "dot")
+        searches = self.sparsifier == "topk" and self.ties == "first"
         terms = ("smoothness", "barrier", "frobenius", "divergence", "reduction")
         return (
             super().unused(shape)
@@ -91,6 +94,7 @@ class DGSLNSettings(StackSettings, PoolSettings):
             | needs(self.fusion not in ("average", "learned"), "a fusion with gates", "gate")
             | needs(not shape.has_edges, "data with no edges", "initial_k")
             | needs(self.context, "a context", "hops")
+            | needs(searches or not shape.has_edges, "sparsifier=topk and ties=first", "recall")
             | needs(convs_learn and self.conv == "gcn", "a learner before a GCN", "share_weight")
             | needs(
                 pools_learn or (convs_learn and not shared),
@@ -168,7 +172,9 @@ class DGSLN(Stack):
         layout = state.layout
         if self.shape.has_edges or not k or layout.edge_index.numel():
             return state
-        edges, ones = knn_graph(state.x, k, layout, exclude_self=True).to_edge_index()
+        edges, ones = knn_graph(
+            state.x, k, layout, exclude_self=True, recall=self.settings.recall
+        ).to_edge_index()
         both_ways = torch.cat((edges, edges.flip(0)), 1)
         return State.of(state.x, both_ways, ones.repeat(2) / 2, layout.batch, layout.num_graphs)
 

@@ -15,7 +15,7 @@ from ..nn.initial import nearest_graph
 from ..nn.text import TextEncoder
 from .base import Model, Output
 from .registry import ModelSpec, register
-from .settings import Settings, Shape, Unused, bounded, needs
+from .settings import Settings, Shape, Unused, bounded, needs, recall_field
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class KNNSettings(EncodedSettings):
     k: int = bounded(20, 1)
     """The neighbours of each node in the kNN graph, itself included."""
     feature_dropout: float = bounded(0.0, 0, 1)
+    recall: float = recall_field()
+    """The share of the true neighbours that a search must find. Below 1, it is quicker."""
 
     def unused(self, shape: Shape) -> Unused:
         numeric = needs("vectors" not in shape.extras, "numeric features", "feature_dropout")
@@ -121,7 +123,7 @@ class KNNGCN(Encoded):
         def initial() -> gk.Graph:
             if self.uses_edges and (self.shape.has_edges or layout.edge_index.numel()):
                 return gcn_norm(state.graph.scale(self.first.new_ones(())), layout)
-            return nearest_graph(source, settings.k, layout, self.head is not None)
+            return nearest_graph(source, settings.k, layout, self.head is not None, settings.recall)
 
         graph = layout.cached(("initial", self.uses_edges, settings.k), initial, source)
         return x, matmul(hidden, self.first), graph

@@ -56,7 +56,7 @@ class IDGL(KNNGCN):
         if iterations is None:
             iterations = 0 if self.warming else s.iterations
         x, xw, initial = self.encode(state)  # X, XW₁ and L₀
-        learn = Similarity(layout, s.epsilon, s.top_k, s.anchors)
+        learn = Similarity(layout, s.epsilon, s.top_k, s.anchors, s.recall)
         running = torch.ones(layout.num_graphs, dtype=torch.bool, device=xw.device)
 
         # Below, a.lerp(b, w) is (1-w)a + wb, and λ is `skip`, η `update` and δ `tolerance`.

@@ -58,6 +58,7 @@ class IDGLSettings(KNNSettings):
             | {"feature_dropout": None}  # for text too, it drops entries of the first graph
             | needs(shape.has_edges, "data with edges", "delete_edges", "add_edges")
             | needs(not shape.has_edges, "data with no edges", "k")
+            | needs(self.top_k or not shape.has_edges, "top_k, or data with no edges", "recall")
             | needs(self.top_k is None, "top_k=None", "epsilon")
             | needs(self.iterations, "iterations=1 or more", *iterating)
             | needs(self.iterations and self.stopping == "dynamic", "a stopping rule", "tolerance")

@@ -27,6 +27,11 @@ def added(default: Any, low: float = -inf, high: float = inf) -> Any:
     return field(default=default, metadata={"range": (low, high), "added": True})
 
 
+def recall_field() -> Any:
+    """The field `recall`. It trades exactness for time, so a run may resume under another value."""
+    return field(default=1.0, metadata={"range": (0.01, 1), "resumable": True})
+
+
 Unused = dict[str, str | None]
 
 
@@ -149,7 +154,8 @@ class Settings:
         shown = (
             f"{item.name}={getattr(self, item.name)!r}"
             for item in fields(self)
-            if not item.metadata.get("added") or getattr(self, item.name) != item.default
+            if not item.metadata.get("resumable")
+            and (not item.metadata.get("added") or getattr(self, item.name) != item.default)
         )
         return f"{type(self).__qualname__}({', '.join(shown)})"
 

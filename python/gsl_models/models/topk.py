@@ -14,7 +14,7 @@ from ..nn import State
 from ..nn.gates import Fusion
 from .base import Model, Output
 from .registry import ModelSpec, register
-from .settings import Settings, Shape, Unused, bounded, needs
+from .settings import Settings, Shape, Unused, bounded, needs, recall_field
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,13 @@ class TopKSettings(Settings):
     """The weight of a loss that pulls each node's own output towards its output after spreading."""
     warmup: int = bounded(40)
     """Epochs over which that weight rises from 0."""
+    recall: float = recall_field()
+    """The share of the true neighbours that a search must find. Below 1, it is quicker."""
 
     def unused(self, shape: Shape) -> Unused:
         return (
             super().unused(shape)
-            | needs(self.steps, "steps=1 or more", "k", "scale", "reselect", "teleport")
+            | needs(self.steps, "steps=1 or more", "k", "scale", "reselect", "teleport", "recall")
             | needs(self.steps and shape.has_edges, "given edges to spread over", "gate")
             | needs(not shape.regression, "classes to predict", "node_dropout", "consistency")
         )
@@ -102,8 +104,11 @@ class TopKModel(Model):
         layout = state.layout
         if layout.search is None or not torch.equal(layout.search[0], self.search_metric):
             x, k = state.x * self.search_metric.exp(), self.settings.k
-            top = gk.topk(x, x[:keys], k, "l2", batch=layout.batch, exclude_self=True)
-            layout.search = self.search_metric.clone(), top.indices
+            known, options = x[:keys], {"score": "l2", "batch": layout.batch, "exclude_self": True}
+            indices = layout.topk(self, known, known, k, self.settings.recall, **options).indices
+            if keys < len(x):  # exactly, so that no later node depends on the others
+                indices = torch.cat((indices, gk.topk(x[keys:], known, k, "l2").indices))
+            layout.search = self.search_metric.clone(), indices
         return layout.search[1]
 
     def _graph(self, state: State) -> gk.Graph:

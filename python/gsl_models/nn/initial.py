@@ -18,7 +18,9 @@ def knn_graph(x: Tensor, k: int, layout: Layout, **options: Any) -> gk.Graph:
     return replace(nearest, values=torch.ones_like(nearest.values)).graph()
 
 
-def nearest_graph(x: Tensor, k: int, layout: Layout, symmetric: bool) -> gk.Graph:
+def nearest_graph(
+    x: Tensor, k: int, layout: Layout, symmetric: bool, recall: float = 1.0
+) -> gk.Graph:
     """IDGL's `Kᵀ / min(k, n)`, or `C^-½ Kᵀ C^-½` if `symmetric`.
 
     K is `knn_graph`, in which a node counts as its own neighbour, and C holds its column sums.
@@ -33,7 +35,8 @@ def nearest_graph(x: Tensor, k: int, layout: Layout, symmetric: bool) -> gk.Grap
         batches: Any = {"batch": ids, "key_batch": ids + ~small} if layout.num_graphs > 1 else {}
         parts.append(gk.threshold_graph(ones / sizes[:, None], ones, 0, "dot", **batches))
     if not parts or not bool(small.all()):
-        graph = knn_graph(x, k, layout, rows=(~small).nonzero().squeeze(1)).T.scale(1 / k)
+        rows = (~small).nonzero().squeeze(1) if parts else None
+        graph = knn_graph(x, k, layout, rows=rows, recall=recall).T.scale(1 / k)
         parts.append(degree_normalized(graph) if symmetric else graph)
     return sum(parts[1:], parts[0]).cached()
 

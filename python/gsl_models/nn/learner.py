@@ -52,6 +52,8 @@ class GraphLearner(nn.Module):
         gate: The starting gate of the learned graph; the given graph's starts at 1.
         num_nodes: The size of the one graph that "node" gates fit.
         regularizer: The terms of the loss, or None.
+        recall: Under "topk" and "first", the share of the true neighbours that will do, as in
+            `gk.topk`. Within a model, each search starts from the last.
 
     Examples:
         >>> import torch, gsl_models as gm
@@ -60,6 +62,8 @@ class GraphLearner(nn.Module):
         >>> edge_index.shape, edge_weight.shape, loss.shape
         (torch.Size([2, 30]), torch.Size([30]), torch.Size([]))
     """
+
+    recall = 1.0  # for a module pickled without it
 
     def __init__(
         self,
@@ -77,6 +81,7 @@ class GraphLearner(nn.Module):
         gate: float = 0.2,
         num_nodes: int | None = None,
         regularizer: Regularizer | None = _PAPER,
+        recall: float = 1.0,
     ) -> None:
         super().__init__()
         self.sparsifier = one_of("sparsifier", sparsifier, SPARSIFIERS)
@@ -85,7 +90,7 @@ class GraphLearner(nn.Module):
             raise ValueError(f"ties='all' has no effect under sparsifier={sparsifier!r}")
         if k < 1:
             raise ValueError(f"k must be at least 1, got {k}")
-        self.in_channels, self.k, self.scale = in_channels, k, scale
+        self.in_channels, self.k, self.scale, self.recall = in_channels, k, scale, recall
         self.sample, self.symmetric, self.regularizer = sample, symmetric, regularizer
         width = projection or in_channels
         self.projection = None
@@ -142,6 +147,9 @@ class GraphLearner(nn.Module):
         # α_ij, Eq. 2, within each graph
         options: dict[str, Any] = {"score": self.score, "scale": self.scale, "batch": layout.batch}
         rows = self._queries(layout)  # Eq. 3
+        if self.sparsifier == "topk" and self.ties == "first" and self.recall != 1:
+            name = self, self.training  # dropout moves the rows far from those of evaluation
+            return layout.topk(name, x, x, self.k, self.recall, rows=rows, **options).softmax()
         if self.sparsifier == "topk":  # S = softmax(M(α, k)), Eq. 5 and 6
             return gk.topk_graph(x, x, self.k, ties=self.ties, rows=rows, **options)
         best = partial(gk.topk, x, x, **options)  # the ablations of Table 6

@@ -20,9 +20,14 @@ class Similarity:
     """
 
     def __init__(
-        self, layout: Layout, epsilon: float, top_k: int | None, anchors: int | float | None
+        self,
+        layout: Layout,
+        epsilon: float,
+        top_k: int | None,
+        anchors: int | float | None,
+        recall: float = 1.0,
     ) -> None:
-        self.layout, self.epsilon, self.top_k = layout, epsilon, top_k
+        self.layout, self.epsilon, self.top_k, self.recall = layout, epsilon, top_k, recall
         self.anchors, self.key_layout = draw_anchors(anchors, layout)
 
     def keys(self, x: Tensor) -> Tensor:
@@ -48,7 +53,9 @@ class Similarity:
         if self.top_k is None:
             graph = gk.threshold_graph(x, key, epsilon, score, batch=batch, key_batch=key_batch)
             return graph.cached()  # both layers and the regulariser pass over it
-        top = gk.topk(x, key, self.top_k, score, batch=batch, key_batch=key_batch)
+        options = {"score": score, "batch": batch, "key_batch": key_batch}
+        name = score, score.training, key.shape[0]
+        top = self.layout.topk(name, x, key, self.top_k, self.recall, **options)
         return replace(top, values=top.values.relu()).graph()
 
     def between_nodes(self, graph: gk.Graph) -> gk.Graph:

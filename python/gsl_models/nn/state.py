@@ -41,6 +41,7 @@ class Layout:
     """If set, only this many first nodes may be neighbours: the training rows, beside new ones."""
     search: tuple[Tensor, Tensor] | None = None
     """For a model that searches now and then: its last search's weights, and the neighbours."""
+    _neighbours: dict[object, Tensor] = field(default_factory=dict)
     _results: dict[object, tuple[tuple[object, ...], Any]] = field(default_factory=dict)
 
     @property
@@ -98,6 +99,16 @@ class Layout:
         if key not in self._results or any(map(is_not, self._results[key][0], inputs)):
             self._results[key] = inputs, compute()
         return self._results[key][1]
+
+    def topk(
+        self, name: object, query: Tensor, key: Tensor, k: int, recall: float, **options: Any
+    ) -> gk.TopK:
+        """`gk.topk`. Below a `recall` of 1, it starts from its last result under `name`."""
+        start = self._neighbours.get(name)
+        top = gk.topk(query, key, k, recall=recall, start=start, **options)
+        if top.recall < 1:
+            self._neighbours[name] = top.indices.int()
+        return top
 
     def lowest_degree(self, sample: int | float) -> Tensor:
         """The nodes of lowest in-degree in each graph: a count (an int), or a fraction."""

@@ -14,7 +14,8 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from torch_geometric.data import Data
 
 from ..data.splits import Split, is_labelled, random_split
-from ..models import find_model
+from ..models import Shape, find_model
+from ..models.settings import Settings
 from ..presets import resolve
 from ..training import Callback, Checkpoint, Result, Trainer, fit
 from ..training.capacity import require_memory, training_bytes
@@ -30,6 +31,8 @@ from .table import Table, note, quoted
 
 CHECKPOINTS = ("checkpoint-validate.pt", "checkpoint-refit.pt")
 VALIDATION, MOST_VALIDATION = 0.25, 2000
+LARGE, LARGE_RECALL = 30_000, 0.99
+"""From this many rows, neighbours are found to this recall, unless the user names another."""
 
 
 class _Watcher(Callback):
@@ -50,6 +53,10 @@ def _suited_settings(model: str, rows: int, labelled: int, outputs: int) -> dict
         # A prior of fixed strength: the more labels, the less it counts beside their mean loss.
         "weight_decay": min(max(0.75 / labelled, 1e-4), 5e-3),
     }
+
+
+def _takes_recall(settings: Settings, shape: Shape) -> bool:
+    return hasattr(settings, "recall") and not settings.unused(shape).get("recall")
 
 
 def _summary(table: Table, readings: dict[str, str]) -> str:
@@ -148,6 +155,14 @@ def fit_table(
         settings = _suited_settings(spec.name, len(table), labelled, outputs) | settings
     task = "classification" if target.classes else "regression"
     settings = {"scaling": "none"} | settings | {"task": task}
+    shape = Shape(width, outputs, has_edges=links is not None)
+    large = len(table) >= LARGE and device.type == "cpu" and "recall" not in settings
+    if large and _takes_recall(resolve(spec, "node", shape.has_edges, settings), shape):
+        settings["recall"] = LARGE_RECALL
+        note(
+            f"the table is large, so searches for neighbours stop at {LARGE_RECALL:.0%} of the "
+            "true ones; the setting recall=1 makes them exact"
+        )
     sizes = len(table), width, outputs, 2 * len(links[1]) if links else 0
     require_memory(
         training_bytes(resolve(spec, "node", links is not None, settings), *sizes),
