@@ -14,12 +14,12 @@ from statistics import geometric_mean
 import faiss
 import numpy as np
 import torch
-from inputs import principal_axes, real_rows
-from recall_peers import PEERS, Task, timed
 from torch import Tensor
 
 import gsl_kernels as gk
 from gsl_models.memory import MB, peak_extra_mb
+from inputs import principal_axes, real_rows
+from recall_peers import PEERS, Task, timed
 
 KS, RECALLS = (10, 30, 90), (0.95, 0.99)
 

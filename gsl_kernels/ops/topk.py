@@ -60,7 +60,7 @@ class TopK:
 
     @property
     def recall(self) -> float:
-        """The share of the true neighbours found, measured on sampled rows; 1 for an exact search."""
+        """The share of the true neighbours found, measured on sampled rows; 1 if it was exact."""
         return 1.0 if self._recall is None else int(self._recall) / RECALL_UNITS
 
     def graph(self) -> Graph:

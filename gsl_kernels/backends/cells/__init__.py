@@ -70,7 +70,9 @@ def _block(job: Selection, head: int, begin: int, end: int, first: int, last: in
 
     def part(x: Tensor, leading: torch.Size, rows: slice) -> Tensor:
         own = head * leading.numel() // count  # several heads of queries may share one of keys
-        return x[(*(own // leading[i + 1 :].numel() % n for i, n in enumerate(leading)), rows)]
+        for i, size in enumerate(leading):
+            x = x[own // leading[i + 1 :].numel() % size]
+        return x[rows]
 
     def of_queries(x: Tensor | None) -> Tensor | None:
         return None if x is None else part(x, job.query.shape[:-2], slice(begin, end))

@@ -7,7 +7,7 @@ from ..contracts import Selection
 
 FEWEST_ROWS = {"approximate": (4096, 8192), "exact": (16384, 16384)}
 """The queries and keys below which making cells costs more than they can save."""
-MOST_CONTRAST = {"approximate": 0.85, "exact": 0.5}
+MOST_CONTRAST = {"approximate": 0.78, "exact": 0.5}
 """Above this ratio of the k-th neighbour's distance to a typical key's, the data is noise."""
 
 
@@ -40,9 +40,11 @@ def serves(job: Selection) -> bool:
     return job.pair in narrowest and narrowest[job.pair] <= dim <= 16384 and job.k <= 512
 
 
-def plain(job: Selection) -> float:
+def budget(job: Selection) -> float:
+    """What a plan may cost, beyond filling its lists, and still beat the plain search."""
     halved = job.query is job.key and job.k <= 48
-    return len(job.key) * (1.2 + job.key.shape[1] / 60) * (1 if halved else 1.4)
+    plain = len(job.key) * (1.2 + job.key.shape[1] / 60) * (1 if halved else 1.4) + 100 * job.k
+    return 0.9 * plain - 8 * job.k * scored_pair(job)
 
 
 def making_cells(job: Selection) -> float:
@@ -57,7 +59,7 @@ def join(job: Selection, listed: int, depth: int) -> float:
 
 def screened_pair(width: int) -> float:
     """Comparing two sketches."""
-    return 0.5 + width / 28
+    return 1.8 + width / 22
 
 
 def scored_pair(job: Selection) -> float:

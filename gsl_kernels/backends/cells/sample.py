@@ -14,7 +14,7 @@ SHORTFALL, STANDARD_ERRORS = 0.01, 3.5
 
 
 def draw(size: int, count: int) -> Tensor:
-    """`count` numbers below `size`, or all of them: one from each equal part, the same each time."""
+    """`count` numbers below `size`, at most: one from each equal part, the same each time."""
     count = min(size, count)
     ends = torch.arange(count + 1, device="cpu") * size // count
     offsets = torch.randint(

@@ -44,7 +44,7 @@ def _exact_plans(job: Selection, sample: Sample) -> Iterator[Plan]:
     tied = float(sample.replaceable[:, -1].double().mean())
     if tied < 0.5 and (visits := _visits(job, sample, 0)):
         near = visits.plan(0.9, torch.zeros_like(sample.replaceable))
-        if visits.cost(near) < (0.7 - tied) * costs.plain(job):
+        if visits.cost(near) < (1 - 2 * tied) * costs.budget(job):
             yield visits.fields(near)
 
 
@@ -60,7 +60,7 @@ def _approximate_plans(job: Selection, sample: Sample) -> Iterator[Plan]:
         if not (options and options[0][0] < costs.making_cells(job)) and (cells := visits()):
             options += _with_visits(job, cells, warm, hoped)
         cost, plan = min(options, key=lambda option: option[0], default=(inf, {}))
-        if cost < 0.7 * costs.plain(job):
+        if cost < costs.budget(job):
             yield plan
 
 

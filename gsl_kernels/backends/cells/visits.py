@@ -46,7 +46,7 @@ class Visits:
         return side.sketch[places], groups.group_at(places).clamp(max=len(groups.sizes) - 1)
 
     def plan(self, recall: float, found: Tensor) -> Near:
-        """The nearest cells that give `recall`. `found` marks true neighbours that need no visit."""
+        """The nearest cells that give `recall`. `found` marks neighbours that need no visit."""
         sample, sketches = self.sample, self.sketches
         found = (
             found | sketches.keys.strays[sample.keys] | sketches.queries.strays[sample.rows, None]
