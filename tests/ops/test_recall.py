@@ -15,7 +15,7 @@ from gsl_kernels.backends import cells, cpu
 from gsl_kernels.backends.cells import costs
 
 
-def rows(n, d=12, inner=5, dtype=torch.float32):
+def rows(n, d=16, inner=5, dtype=torch.float32):
     """Near a curved surface of few dimensions, as real rows are."""
     seed = torch.Generator().manual_seed(d)
     x = (torch.randn(n, inner) @ torch.randn(inner, d, generator=seed) / 2).sin()
@@ -162,7 +162,7 @@ def test_short_and_long_lists(searches, k):
 
 
 def test_heads_batches_and_rows(searches, monkeypatch):
-    query, key = rows(4 * 2100).view(2, 2, 2100, 12), rows(2 * 2100).view(2, 1, 2100, 12)
+    query, key = rows(4 * 2100).view(2, 2, 2100, 16), rows(2 * 2100).view(2, 1, 2100, 16)
     batch = torch.repeat_interleave(torch.tensor([900, 100, 1100]))
     monkeypatch.setattr(costs, "join", lambda *sizes: 0)
     picked = torch.randperm(2100)[:1500]
@@ -207,7 +207,7 @@ def test_a_good_start_needs_no_cells(searches, distinct):
     key = rows(2000)
     query = rows(2000) if distinct else key
     start = gk.topk(query, key, 10, "l2").indices
-    key = key + 0.01 * torch.randn_like(key)
+    key = key + 0.025 * torch.randn_like(key)
     query = query if distinct else key
     top = gk.topk(query, key, 10, "l2", recall=0.98, start=start)
     assert searches[-1]["cells"] == 0 < searches[-1]["depth"]
@@ -233,7 +233,7 @@ def test_a_useless_start_costs_no_recall(searches, kind):
 
 
 def test_scores_and_gradients_are_exact(searches):
-    x, score = rows(1200).requires_grad_(), gk.scores.WeightedCosine(12, 2)
+    x, score = rows(1200).requires_grad_(), gk.scores.WeightedCosine(16, 2)
     top = gk.topk(x, x, 6, score, 3.0, recall=0.8)
     assert top.recall < 1
     check(top, 3 * dense_scores(x, x, score), 0.8)
@@ -259,7 +259,7 @@ def test_knn_takes_recall(searches):
 
 
 def test_compiled_and_mapped_calls_take_recall(searches):
-    x = rows(2000).view(2, 1000, 12)
+    x = rows(2000).view(2, 1000, 16)
 
     def search(x):
         return gk.topk(x, x, 4, "l2", recall=0.8).indices

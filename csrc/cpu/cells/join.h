@@ -40,7 +40,7 @@ inline Buffer<int32_t> places_in(const int64_t* order, int64_t rows) {
 }
 
 template <class T>
-void join(const NeighboursJob& job, Lists& lists, const Runtime& runtime) {
+void join(const NeighboursJob& job, BestLists& lists, const Runtime& runtime) {
   const uint64_t queries = job.select.queries, keys = job.select.keys;
   const int64_t piece = 1024, listed = job.listed;
   std::vector<int64_t> own_order(job.symmetric ? 0 : keys);

@@ -17,14 +17,14 @@ struct Offer {
   float score;
 };
 
-class Lists {
+class BestLists {
   // An entry is one word of `Entry<float>`, which sorts as a double. 0 is the empty entry.
   using Entries = Vec<double>;
   static constexpr int kPerVector = kLanes<double>;
 
  public:
   // In an exact search, spare entries hold the keys that rounding may put among the first k.
-  Lists(const NeighboursJob& job, const int64_t* order, const Runtime& runtime)
+  BestLists(const NeighboursJob& job, const int64_t* order, const Runtime& runtime)
       : order(order),
         size(ceil_div(job.select.k + (job.exact ? 2 : 0), kPerVector) * kPerVector),
         job_(job),

@@ -10,10 +10,10 @@ namespace gsl::cpu::GSL_ISA::cells {
 // Writes the results, and marks the queries that need a plain search: those with too few keys,
 // and in an exact search those whose spare entries may not hold all their near-ties.
 template <class T>
-void write_results(const NeighboursJob& job, const Lists& lists, const Runtime& runtime) {
+void write_results(const NeighboursJob& job, const BestLists& lists, const Runtime& runtime) {
   const SelectJob& select = job.select;
   const int64_t k = select.k, piece = 1024;
-  // Lists hold float32 sums, in another order than the plain search's.
+  // BestLists hold float32 sums, in another order than the plain search's.
   const bool rescore = job.exact || std::is_same_v<T, double>;
   parallel_for(runtime, runtime.threads, ceil_div(select.queries, piece), [&](int64_t task, int) {
     const Queries queries = Queries{0, 0, select.queries, lists.order}.part(task * piece, piece);
@@ -57,7 +57,7 @@ void neighbours(const NeighboursJob& job, const Runtime& runtime) {
   const SelectJob& select = job.select;
   std::vector<int64_t> clustered;
   if (!job.cells) clustered = clustered_queries(job);
-  Lists lists(job, job.cells ? job.queries.order : clustered.data(), runtime);
+  BestLists lists(job, job.cells ? job.queries.order : clustered.data(), runtime);
   if (job.start) join<T>(job, lists, runtime);
   if (job.cells) {
     const int64_t first_stray = job.keys.ptr[job.cells];

@@ -10,7 +10,7 @@ template <class T>
 class Offers {
  public:
   // With `mutual`, queries and keys have the same places, and a pair is offered to both its rows.
-  Offers(const SelectJob& job, Lists& lists, const int64_t* key_order, bool mutual)
+  Offers(const SelectJob& job, BestLists& lists, const int64_t* key_order, bool mutual)
       : job_(job), lists_(lists), key_order_(key_order), mutual_(mutual) {}
 
   // Calls `find(add)`, which calls `add(place, key_place, wanted)` at most kRoom times.
@@ -101,7 +101,7 @@ class Offers {
   }
 
   const SelectJob& job_;
-  Lists& lists_;
+  BestLists& lists_;
   const int64_t* key_order_;
   const bool mutual_;
   Places pairs_[kBatch + kRoom];

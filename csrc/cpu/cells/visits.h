@@ -16,7 +16,7 @@ namespace gsl::cpu::GSL_ISA::cells {
 template <class T>
 class Visits {
  public:
-  Visits(const NeighboursJob& job, Lists& lists, const Runtime& runtime)
+  Visits(const NeighboursJob& job, BestLists& lists, const Runtime& runtime)
       : job_(job),
         lists_(lists),
         runtime_(runtime),
@@ -73,8 +73,8 @@ class Visits {
     });
   }
 
-  // Lists the cells that a home's queries may visit in this round, with their distances from it.
-  // f(q) at or above a cell's border makes it near.
+  // BestLists the cells that a home's queries may visit in this round, with their distances from
+  // it. f(q) at or above a cell's border makes it near.
   void list_candidates(Round round, int64_t home, Scratch& own) const {
     own.candidates.clear(), own.borders.clear(), own.gaps.clear();
     const float spacing = job_.spacing[home], horizon = job_.horizon * spacing;
@@ -298,7 +298,7 @@ class Visits {
   }
 
   const NeighboursJob& job_;
-  Lists& lists_;
+  BestLists& lists_;
   const Runtime& runtime_;
   const Sketches queries_, keys_, centres_;
   const Buffer<int32_t> query_halves_, key_halves_, centre_halves_;

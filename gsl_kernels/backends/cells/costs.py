@@ -36,8 +36,8 @@ def serves(job: Selection) -> bool:
     (n, dim), m, (queries, keys) = job.query.shape[-2:], job.key.shape[-2], fewest_rows(job)
     if n < queries or m < keys or job.mask is not None or job.key_bias is not None:
         return False
-    narrowest = {"dot": 2, "l2": 9}  # below that, l2 has the tree
-    return job.pair in narrowest and narrowest[job.pair] <= dim <= 16384 and job.k <= 512
+    narrowest = 16 if job.recall == 1 else 9  # below that, the k-d tree is quicker
+    return job.pair in ("dot", "l2") and narrowest <= dim <= 16384 and job.k <= 512
 
 
 def budget(job: Selection) -> float:
