@@ -21,6 +21,10 @@ class Cache(NamedTuple):
     leaf: Node
     """Its number is 1, and -1 once it is transposed."""
 
+    @property
+    def learns(self) -> bool:
+        return torch.is_grad_enabled() and self.leaf.data[0].requires_grad
+
 
 def identity(pair: Node) -> tuple[Any, ...]:
     """Equal for leaves that have one opcode and the very same tensors."""

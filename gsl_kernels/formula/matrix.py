@@ -10,14 +10,19 @@ from torch import Tensor
 from torch.autograd import Function
 
 from ..backends.csr import offsets
-from ..backends.opcodes import MAX_ARRAYS
+from ..backends.opcodes import MAX_ARRAYS, PAIRS
+from ..primitives.registration import has_values, is_transformed
 from . import nodes as f
-from .cache import Adjoint, Cache
+from .cache import Adjoint, Cache, identity
 from .gradient import plus
 from .nodes import Node
-from .program import flatten, shared
+from .program import flatten, shared, unflatten
 from .sweep import Grid, gradients, sweep
 
+MAX_CACHED = 2**24
+"""The most entries that are cached at a time: 64 MB in float32."""
+MIN_CACHED_WIDTH = 32
+"""Dense scores of fewer features are as quick to compute again as to read."""
 MIN_TRIANGLE = 2**25
 """The multiply-adds from which scoring one triangle of a symmetric matrix repays copying it."""
 LINE = 16
@@ -59,6 +64,23 @@ def symmetric_matrix(tile: Node, grid: Grid, work: int) -> Tensor:
     whole = upper + upper.T
     whole.diagonal().copy_(upper.diagonal())
     return whole
+
+
+def caching(formulas: Sequence[Node], grid: Grid) -> Grid:
+    """`grid` with caches of the formulas' slow pairs, as many as fit."""
+    flat, (n, m), caches = flatten(formulas), grid.shape, grid.caches
+    if is_transformed() or not all(map(has_values, (grid.like, *flat.data))):
+        return grid
+    size = n * m if grid.reach is None else int((grid.reach[1] - grid.reach[0]).clamp_min(0).sum())
+    known = {identity(cache.pair) for cache in caches}
+    slow = [
+        pair
+        for pair in unflatten(flat.program, flat.data)
+        if pair.op in PAIRS and identity(pair) not in known
+        if pair.op == "sparse_dot" or pair.data[0].shape[1] >= MIN_CACHED_WIDTH
+    ]
+    new = (cached(pair, grid) for pair in slow[: MAX_CACHED // max(size, 1)])
+    return grid._replace(caches=(*caches, *new))
 
 
 def cached(pair: Node, grid: Grid, known: tuple[Tensor, Tensor] | None = None) -> Cache:

@@ -3,7 +3,7 @@
 A formula is a directed acyclic graph of `Node`s, whose opcodes `backends.opcodes` defines.
 """
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable
 from operator import is_
 from typing import Any, NamedTuple, TypeVar
 
@@ -118,14 +118,6 @@ def fold(
             done[id(node)] = visit(node, [done[id(arg)] for arg in node.args] if node.args else [])
             stack.pop()
     return done[id(root)]
-
-
-def leaves(roots: Sequence[Node], ops: Container[str]) -> list[Node]:
-    """The nodes of these opcodes under `roots`."""
-    nodes: dict[int, Node] = {}
-    for root in roots:
-        fold(root, lambda node, _: node, nodes)
-    return [node for node in nodes.values() if node.op in ops]
 
 
 def rewriter(change: Callable[[Node], Node]) -> Callable[[Node], Node]:

@@ -23,9 +23,6 @@ from .passes import Answer, Signal, complete
 
 Factor = Tensor | float | None
 
-MAX_CACHED = 2**24
-"""The most entries that `Graph.cached` keeps: 64 MB in float32."""
-
 
 def check_edges(count: int, max_edges: int | None) -> None:
     if max_edges is not None and count > max_edges:

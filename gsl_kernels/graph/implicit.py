@@ -12,23 +12,19 @@ from torch import Tensor
 
 from ..backends.csr import CSR
 from ..backends.dtypes import cast
-from ..backends.opcodes import PAIRS
 from ..formula import matrix
 from ..formula import nodes as f
-from ..formula.cache import reader, rewritten
+from ..formula.cache import rewritten
 from ..formula.nodes import Node
 from ..formula.program import flatten, shared
 from ..formula.sweep import Grid
 from ..primitives.registration import has_values, is_transformed
 from . import dropout, listing
-from .base import MAX_CACHED, Factor, Graph
+from .base import Factor, Graph
 from .largest import largest_entries
 from .listing import Term
 from .passes import Answer, Pending, Signal
 from .stored import StoredGraph
-
-MIN_CACHED_WIDTH = 32
-"""Dense scores of fewer features are as quick to compute again as to read."""
 
 
 @dataclass(eq=False, repr=False)
@@ -118,17 +114,8 @@ class ImplicitGraph(Graph):
         return ImplicitGraph(terms, self.grid.take(source, on), stored)
 
     def _cached(self) -> Graph:
-        (n, m), reach = self.shape, self.grid.reach
-        if not self._is_eager():
-            return self
-        size = n * m if reach is None else int((reach[1] - reach[0]).clamp_min(0).sum())
-        caches = self.grid.caches
-        for pair in f.leaves([node for term in self.terms for node in term], PAIRS):
-            slow = pair.op == "sparse_dot" or pair.data[0].shape[1] >= MIN_CACHED_WIDTH
-            if slow and size * (len(caches) + 1) <= MAX_CACHED and reader(caches)(pair) is pair:
-                caches += (matrix.cached(pair, self.grid),)
-        stored = self._on_stored(StoredGraph._cached)
-        return replace(self, grid=self.grid._replace(caches=caches), stored=stored)
+        grid = matrix.caching([node for term in self.terms for node in term], self.grid)
+        return replace(self, grid=grid, stored=self._on_stored(StoredGraph._cached))
 
     def with_scores(self, values: Tensor, starts: Tensor) -> ImplicitGraph:
         """This graph of one score, whose entry (i, j) is known to be `values[starts[i] + j]`."""

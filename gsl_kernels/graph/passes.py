@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..backends.csr import CSR
+from ..formula.matrix import caching
 from ..formula.nodes import Node
 from ..formula.sweep import Grid, sweep
 
@@ -54,7 +55,11 @@ def complete(answers: Sequence[Answer]) -> list[Tensor]:
             passes.setdefault((str(shape), like.dtype, like.device, backend, turn), []).append(i)
     for places in passes.values():
         outputs, grids, knowns, factors = zip(*(results[i] for i in places), strict=True)
-        sums = sweep(outputs, reduce(Grid.union, grids))
+        grid = reduce(Grid.union, grids)
+        if sum(cache.learns for cache in grid.caches) > 1:
+            # Each has a backward pass of its own, which would compute the other pairs again.
+            grid = caching(outputs, grid)
+        sums = sweep(outputs, grid)
         for i, total, known, factor in zip(places, sums, knowns, factors, strict=True):
             total = total if factor == 1 else total * factor
             results[i] = total if known is None else known + total

@@ -17,7 +17,7 @@ from ..primitives.edges import aggregate, edge_pairs
 from ..primitives.registration import has_values, is_transformed
 from ..primitives.sparse import edge_products
 from . import dropout
-from .base import MAX_CACHED, Factor, Graph, check_edges
+from .base import Factor, Graph, check_edges
 from .passes import Signal
 from .tiles import as_tiles
 
@@ -75,7 +75,9 @@ class StoredGraph(Graph):
         return graph._row_sums(graph.weight.square())
 
     def _row_sums(self, values: Tensor) -> Tensor:
-        return values.new_zeros(self.shape[0]).scatter_add_(0, self.row, values)
+        # The sums are the same. `scatter_add_` is quicker, but its backward pass is slower.
+        add = Tensor.index_add_ if values.requires_grad else Tensor.scatter_add_
+        return add(values.new_zeros(self.shape[0]), 0, self.row, values)
 
     def _pick(self, at: Tensor) -> StoredGraph:
         row, col, weight = (x.index_select(0, at) for x in (self.row, self.col, self.weight))
@@ -86,7 +88,7 @@ class StoredGraph(Graph):
         if self.tiles or not constant or is_transformed():
             return self
         graph, grid = replace(self), Grid(self.shape, self.weight.new_empty(0), self.backend)
-        graph.tiles = as_tiles(self.row, self.col, self.weight, grid, MAX_CACHED)
+        graph.tiles = as_tiles(self.row, self.col, self.weight, grid)
         return graph if graph.tiles else self
 
     def _multiply(self, x: Tensor) -> Tensor:

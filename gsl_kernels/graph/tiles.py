@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..backends.csr import offsets
 from ..formula import nodes as f
+from ..formula.matrix import MAX_CACHED
 from ..formula.nodes import Node
 from ..formula.sweep import Grid
 
@@ -25,9 +26,7 @@ def _visited_pairs(grid: Grid) -> int:
     return _STRIP * int(widths.clamp_min(0).sum())
 
 
-def as_tiles(
-    row: Tensor, col: Tensor, weight: Tensor, grid: Grid, max_pairs: int
-) -> tuple[Node, Grid] | None:
+def as_tiles(row: Tensor, col: Tensor, weight: Tensor, grid: Grid) -> tuple[Node, Grid] | None:
     """The formula of some constant edges and its grid, if tiles multiply quicker than they do."""
     n, m = grid.shape
     if len(row) < MIN_EDGES:
@@ -35,7 +34,7 @@ def as_tiles(
     last = row.new_zeros(n).scatter_reduce_(0, row, col + 1, "amax")
     first = last.scatter_reduce(0, row, col, "amin")
     grid = grid._replace(reach=torch.stack((first, last))).take(torch.arange(n, device=row.device))
-    if max(map(_visited_pairs, (grid, grid.T))) > min(PAIRS_PER_EDGE * len(row), max_pairs):
+    if max(map(_visited_pairs, (grid, grid.T))) > min(PAIRS_PER_EDGE * len(row), MAX_CACHED):
         return None
     ptr, cols = offsets(last - first), torch.arange(m, device=row.device)
     starts = ptr[:-1] - first

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import gsl_kernels as gk
 from gsl_kernels import reference
 from gsl_kernels.formula import matrix
-from gsl_kernels.graph import implicit, tiles
+from gsl_kernels.graph import tiles
 from ops.oracle import make_score
 from ops.targets import CPU_TARGETS
 from ops.test_graph_lifetime import tensors_in_cycles
@@ -24,7 +24,7 @@ CPU = CPU_TARGETS[-1]
 
 @pytest.fixture(autouse=True)
 def _narrow_scores(monkeypatch):
-    monkeypatch.setattr(implicit, "MIN_CACHED_WIDTH", 0)
+    monkeypatch.setattr(matrix, "MIN_CACHED_WIDTH", 0)
 
 
 def cached(graph):
@@ -85,7 +85,7 @@ def test_what_is_kept(monkeypatch):
     wide, narrow = torch.randn(30, 32), torch.randn(30, 31)
     graphs = [gk.threshold_graph(z, z, 0.1) for z in (wide, wide + 1, narrow.to_sparse(), narrow)]
     assert [len(graph.cached().cached().grid.caches) for graph in graphs] == [1, 1, 1, 0]
-    monkeypatch.setattr(implicit, "MAX_CACHED", 2 * 30 * 30)
+    monkeypatch.setattr(matrix, "MAX_CACHED", 2 * 30 * 30)
     assert len(sum(graphs[1:], graphs[0]).cached().grid.caches) == 2
     for graph in (
         graphs[0].topk(3),
@@ -101,6 +101,14 @@ def test_sums_with_itself_uncached_and_more_passes_than_a_sweep_takes():
         graph = cached(plain)
     got = (graph.scale(2) + plain).squared_norm(), *(graph @ x for x in xs)
     check(got, ((3 * dense).square().sum(1), *(dense @ x for x in xs)), [z, xs])
+
+
+@pytest.mark.parametrize("batch", [None, torch.arange(9) // 6])
+def test_graphs_in_one_pass_share_cached_distances(batch):
+    inputs = *zs, x = features(9, 4), features(9, 4), features(9, 3)
+    pairs = both(CPU, zs[0], zs[0], 0.1, batch=batch), both(CPU, zs[1], zs[1], 0.1, batch=batch)
+    got = gk.evaluate(*(cached(graph).lazy.smoothness(x) for graph, _ in pairs))
+    check(got, tuple(METHODS["smoothness"][1](dense, x) for _, dense in pairs), inputs)
 
 
 def test_second_derivatives():
