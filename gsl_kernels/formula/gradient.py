@@ -73,10 +73,10 @@ class _Adjoints:
             key = flip and not self.square, target, op, like.data, like.number
             self.tiles[key] = plus(self.tiles.get(key), self.transpose(tile) if flip else tile)
 
-    def output(self, node: Node, grad: int) -> None:
+    def output(self, node: Node, grad: int, uniform: bool) -> None:
         a, data = node.args[0], node.data
         if node.op == "sum":
-            b, g = node.args[1], f.leaf("row", grad)
+            b, g = node.args[1], Node("row", (), (grad,), float(uniform))
             if a is b:
                 return self.send(a, f.mul(f.mul(f.number(2), g), a))
             self.send(a, f.mul(g, b))
@@ -149,9 +149,17 @@ class _Adjoints:
 
 @lru_cache(512)
 def backward(
-    program: Program, needs: tuple[bool, ...], given: tuple[bool, ...], square: bool
+    program: Program,
+    needs: tuple[bool, ...],
+    given: tuple[bool, ...],
+    square: bool,
+    uniform: tuple[int, ...] = (),
 ) -> list[BackwardPass]:
-    """The sweeps for the inputs in `needs`, from the gradients of the outputs in `given`."""
+    """The sweeps for the inputs in `needs`, from the gradients of the outputs in `given`.
+
+    In a square matrix, the outputs in `uniform` have one gradient for all rows, as under a sum. The
+    terms along rows and along columns of a symmetric formula are then the same steps.
+    """
     state, nodes = _Adjoints(needs, square), unflatten(program, range(len(needs)))
     for step, node in zip(program, nodes, strict=True):
         varies = any(needs[i] for i in step.data) or any(id(x) in state.varies for x in node.args)
@@ -159,7 +167,7 @@ def backward(
             state.varies.add(id(node))
     for i, node in enumerate(node for node in nodes if node.op in OUTPUTS):
         if given[i]:
-            state.output(node, len(needs) + i)
+            state.output(node, len(needs) + i, i in uniform)
     for node in reversed(nodes):
         if id(node) in state.adjoints:
             (state.inner if node.args else state.leaf)(node, state.adjoints[id(node)])

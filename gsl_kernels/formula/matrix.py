@@ -131,7 +131,10 @@ class _Cached(Function):
         totals: dict[int, Tensor] = {}
         for adjoint in () if grad is None else _sums(grad.formulas):
             program, data, *_ = flatten([Node("sum", (pair, adjoint))])
-            needs, ones = [id(x) in wanted for x in data], grid.like.new_ones(grid.shape[0])
+            needs, ones = (
+                [id(x) in wanted for x in data],
+                grid.like.new_ones(1).expand(grid.shape[0]),
+            )
             for x, part in zip(data, gradients(program, grid, data, needs, [ones]), strict=True):
                 if part is not None:
                     totals[id(x)] = totals[id(x)] + part if id(x) in totals else part

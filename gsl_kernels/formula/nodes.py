@@ -136,8 +136,8 @@ def rewriter(change: Callable[[Node], Node]) -> Callable[[Node], Node]:
 
 def transposer() -> Callable[[Node], Node]:
     def flip(node: Node) -> Node:
-        if node.op in _MIRRORED:
-            return node._replace(op=_MIRRORED[node.op])
+        if node.op in _MIRRORED:  # a number marks equal values, which are their own transpose
+            return node if node.number else node._replace(op=_MIRRORED[node.op])
         data = tuple(node.data[i] for i in _SWAPPED[node.op])
         return Node(node.op, (), data, -node.number if node.op == "matrix" else node.number)
 

@@ -10,7 +10,7 @@ from torch.autograd import Function
 from ..backends import resolve
 from ..backends.contracts import SweepJob
 from ..backends.opcodes import MAX_ARRAYS, Program
-from ..primitives.registration import is_transformed, operator, register_gradient, run
+from ..primitives.registration import has_values, is_transformed, operator, register_gradient, run
 from . import gradient
 from .cache import Adjoint, Cache, identity, reader, rewritten
 from .nodes import Node, transposer
@@ -132,6 +132,13 @@ def _gradients(ctx: Any, needs: Sequence[bool], grads: Sequence[Any]) -> list[Te
     return gradients(decode(ctx.code), grid, tensors, needs, grads)
 
 
+def _is_uniform(grad: Tensor | None) -> bool:
+    """Whether a gradient is one constant, expanded."""
+    if grad is None or grad.requires_grad or is_transformed() or not has_values(grad):
+        return False
+    return grad.stride() == (0,)
+
+
 def gradients(
     program: Program,
     grid: Grid,
@@ -143,7 +150,9 @@ def gradients(
     given, slots = tuple(grad is not None for grad in grads), [*tensors, *grads]
     square = bool(grid.shape[0] == grid.shape[1])
     totals: list[Tensor | None] = [None] * len(needs)
-    for flat, targets, (rows, cols) in gradient.backward(program, tuple(needs), given, square):
+    uniform = tuple(i for i, grad in enumerate(grads) if square and _is_uniform(grad))
+    passes = gradient.backward(program, tuple(needs), given, square, uniform)
+    for flat, targets, (rows, cols) in passes:
         data = [slots[i] for i in flat.data]
         results: Sequence[Tensor]
         if targets[0].deferred:

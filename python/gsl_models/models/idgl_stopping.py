@@ -9,18 +9,21 @@ from torch import Tensor
 import gsl_kernels as gk
 
 from ..nn import Layout
-from .idgl_passes import divide
+from .idgl_passes import MANY_NODES, divide
 
 ROUNDING = 1e-3
 """Well above the relative error of a norm in float32."""
+SAMPLE = 16
+"""One row in this many is compared before all are."""
 
 
 @dataclass(eq=False)
 class Change:
     """`‖Aᵗ - Aᵗ⁻¹‖²` over `‖A⁰‖²`, or with anchors over `‖Aᵗ‖²`, for each graph of a batch.
 
-    The distance scores the earlier graph again, so a lower bound from the rows' norms is tried
-    first. Once that fails to exceed `tolerance`, the graph is settling, and later bounds would too.
+    The distance scores the earlier graph again, so two lower bounds are tried first: one from the
+    rows' norms, and on a large graph the distance over some of its rows. Once both fail to exceed
+    `tolerance`, the graph is settling, and later bounds would too.
     """
 
     previous: gk.Graph
@@ -53,5 +56,9 @@ class Change:
             return relative(results[-1])
         a, b, self.norms = self.norms.sqrt(), results[0].sqrt(), results[0]
         bound = relative(((a - b).abs() - ROUNDING * (a + b)).relu().square())
+        if len(bound) == 1 and len(a) >= MANY_NODES and bound <= self.tolerance:
+            rows = torch.arange(0, len(a), SAMPLE, device=a.device)
+            some = graph.take_rows(rows).squared_distance(previous.take_rows(rows))
+            bound = relative(some * (1 - ROUNDING))
         self.exact = bool((bound <= self.tolerance).any())
         return relative(graph.squared_distance(previous)) if self.exact else bound
