@@ -78,6 +78,12 @@ def test_tree_leaves_other_masks_to_the_scan(cpu_ops):
     check_route("exact", x, x, 3, "l2", attn_mask=torch.randn(700), scale=torch.rand(700, 1) + 1)
 
 
+def test_tree_with_equal_copies_and_with_few_keys(cpu_ops):
+    x = CLOUDS["a few odd"](torch.randn(9000, 2))
+    check_route("tree", x[:700], x[:700].clone(), 3, "l2")
+    check_route("tree", x, x[:400], 1, "l2")
+
+
 def test_tree_on_causal_and_odd_points(cpu_ops):
     x = CLOUDS["a few odd"](torch.randn(3500, 2))
     check_route("tree", x[:1500], x[:1500], 7, "l2", is_causal=True)

@@ -42,15 +42,24 @@ class Nearest {
   }
 
   GSL_INLINE void take(const Vec<T>* ranks, int keys, KeyIds ids, uint32_t lanes) {
-    const auto allowed = [*this, ranks, ids = ids.ids](int j) {
-      return lane_bits(wants(ranks[j], ids[j]) & group_.sees(ids[j]));
-    };
-    best_.offer([ranks](int j) -> const Vec<T>& { return ranks[j]; }, keys, ids, lanes, allowed);
+    const auto rank = [ranks](int j) -> const Vec<T>& { return ranks[j]; };
+    if (bar_is_loose()) {
+      best_.offer(rank, keys, ids, lanes,
+                  [&](int j) { return lane_bits(wants(ranks[j], ids[j]) & group_.sees(ids[j])); });
+    } else {
+      best_.offer(rank, keys, ids, lanes,
+                  [&](int j) { return lane_bits(group_.sees(ids.ids[j])); });
+    }
     kth_ = best_[k_ - 1];
     any_nan_ = lane_bits(kth_is_nan());
   }
 
  private:
+  // True if some k-th rank is tiny or NaN. Then keys that lose to it may still beat `Best`'s bar.
+  bool bar_is_loose() const {
+    const Vec<T> tiny = splat(1024 * std::numeric_limits<T>::min());
+    return lane_bits(~(Math::abs(kth_.score) > tiny) & (kth_.index >= 0));
+  }
   IntVec<T> kth_is_nan() const { return (kth_.score != kth_.score) & (kth_.index >= 0); }
 
   const Group<T>& group_;

@@ -79,7 +79,7 @@ class KdTrees {
         keys_{static_cast<const T*>(job.key), job.mask ? job.heads : job.key_heads, job.keys,
               job.dim, job.mask ? job.heads / job.key_heads : 1},
         mask_(read_mask(job)),
-        shares_order_(job.is_self() && graphs.are_square()),
+        shares_order_(graphs.are_square() && has_equal_sides(job)),
         order_(
             keys_, in_each_head(graphs.keys, keys_.heads),
             [this](int64_t head, int64_t row) { return key_kind(head, row); },
@@ -154,7 +154,10 @@ class KdTrees {
       Vec<T> ranks[kLeaf];
       const int64_t first = trees.flat(range, range.begin);
       const KeyIds ids{lowest, &trees.ids_[first]};
-      trees.scorer_.score(panel, 1, first, range.size(), ranks);
+      const T* keys = &trees.points_[first * trees.job_.dim];
+      const Block<T> block{panel, 0, 1, keys, int(range.size()), trees.job_.dim, ranks};
+      trees.is_dot() ? score_tiles<1>(block, AddFeature<T, Pair::kDot>{})
+                     : score_tiles<1>(block, AddFeature<T, Pair::kL2>{});
       for (int j = 0; trees.job_.float_mask() && j < range.size(); ++j) {
         const T mask = trees.mask_[trees.flat(range, ids[j])];
         ranks[j] = masked_rank(ranks[j], splat(T(trees.job_.scale)), splat(mask));
@@ -198,6 +201,13 @@ class KdTrees {
     return all;
   }
 
+  // Equal values count too, as when both sides were filtered or converted apart.
+  static bool has_equal_sides(const SelectJob& job) {
+    const size_t bytes = job.heads * job.queries * job.dim * sizeof(T);
+    return job.is_self() || (job.heads == job.key_heads && job.queries == job.keys &&
+                             std::memcmp(job.query, job.key, bytes) == 0);
+  }
+
   // `[heads, keys]`: the mask as numbers to add.
   static Buffer<T> read_mask(const SelectJob& job) {
     Buffer<T> numbers(job.mask ? job.heads * job.keys : 0);
@@ -228,9 +238,14 @@ class KdTrees {
   void copy_keys(int64_t head) {
     const int64_t dim = job_.dim;
     const T* from = keys_.at(head, 0);
-    parallel_each(runtime_, job_.keys, 4 + dim, [&](int64_t i) {
-      const int64_t at = head * job_.keys + i, id = ids_[at] = order_.of(head)[i];
-      for (int64_t t = 0; t < dim; ++t) points_[at * dim + t] = from[id * dim + t];
+    const int64_t* order = order_.of(head);
+    T* to = &points_[head * job_.keys * dim];
+    int32_t* ids = &ids_[head * job_.keys];
+    parallel_ranges(runtime_, job_.keys, 4 + dim, [=](int64_t begin, int64_t end) {
+      std::copy(order + begin, order + end, ids + begin);
+      for (int64_t t = 0; t < dim; ++t) {
+        for (int64_t i = begin; i < end; ++i) to[i * dim + t] = from[order[i] * dim + t];
+      }
     });
   }
 
@@ -315,7 +330,9 @@ class KdTrees {
       const auto kind = [&](int64_t head, int64_t row) {
         return point_kind(queries.at(head, row), job_.dim);
       };
-      query_order_.emplace(queries, in_each_head(graphs.queries, job_.heads), kind, kNearby,
+      // Queries that lie among the same few keys walk alike, in whatever order.
+      const int64_t nearby = std::max<int64_t>(kNearby, job_.queries / job_.keys);
+      query_order_.emplace(queries, in_each_head(graphs.queries, job_.heads), kind, nearby,
                            runtime_);
     }
     const SpatialOrder<T>& order = shares_order_ ? order_ : *query_order_;

@@ -19,7 +19,7 @@ struct Range {
   int64_t size() const { return end - begin; }
   // Halves meet at a multiple of `unit` from the start, so that all leaves but the last are full.
   std::array<Range, 2> halves(int64_t unit) const {
-    const int64_t middle = begin + ceil_div(ceil_div(size(), unit), 2) * unit;
+    const int64_t middle = begin + (uint64_t(size() - 1) / (2 * unit) + 1) * unit;
     return {Range{head, begin, middle}, Range{head, middle, end}};
   }
 };
@@ -44,7 +44,7 @@ struct Points {
   int64_t heads, rows, dim, sharing = 1;
 
   const T* at(int64_t head, int64_t row) const {
-    return data + (head / sharing * rows + row) * dim;
+    return data + ((sharing == 1 ? head : head / sharing) * rows + row) * dim;
   }
 };
 
@@ -154,12 +154,22 @@ class SpatialOrder {
       std::swap(*median, *c);
       const int64_t pivot = *c;
       int64_t* boundary = begin;
-      for (int64_t* at = begin; at < c; ++at) {
-        const int64_t value = *at;
+      const auto place = [&](int64_t* at, int64_t value) {
         *at = *boundary;
         *boundary = value;
         boundary += value < pivot;
+      };
+      // Several values are read first, since a read may wait for the address of an earlier write.
+      constexpr int kAtOnce = 8;
+      int64_t* at = begin;
+      for (; c - at >= kAtOnce; at += kAtOnce) {
+        int64_t values[kAtOnce];
+        GSL_UNROLL
+        for (int i = 0; i < kAtOnce; ++i) values[i] = at[i];
+        GSL_UNROLL
+        for (int i = 0; i < kAtOnce; ++i) place(at + i, values[i]);
       }
+      for (; at < c; ++at) place(at, *at);
       std::swap(*boundary, *c);
       boundary < nth ? begin = boundary + 1 : end = boundary;
     }

@@ -26,30 +26,34 @@ class AboveLevel {
 
   GSL_INLINE void take(const Vec<T>* scores, int keys, KeyIds ids, uint32_t) {
     if (size_ + kLeaf > int64_t(scores_.size())) grow();
-    int hits[kLeaf], found = 0;
     const Vec<T> level = level_;
-    for (int j = 0; j < keys; ++j) hits[found] = j, found += beats(scores[j], level) != 0;
+    uint32_t hits = 0;
+    for (int j = keys - 1; j >= 0; --j) hits = 2 * hits + (beats(scores[j], level) != 0);
     Vec<T>* kept_scores = &scores_[size_];
     Key* kept_keys = &keys_[size_];
     IntVec<T> counts = counts_;
     const IntVec<T> self = group_->self;
     const uint32_t live = group_->live();
-    for (int i = 0; i < found; ++i) {
-      const int32_t key = ids.ids[hits[i]];
-      const Vec<T> score = kept_scores[i] = scores[hits[i]];
+    int i = 0;
+    for (; hits; hits &= hits - 1, ++i) {
+      const int j = __builtin_ctz(hits);
+      const int32_t key = ids.ids[j];
+      const Vec<T> score = kept_scores[i] = scores[j];
       const IntVec<T> keeps = ~(score <= level) & (self != key) & (group_->last > key);
       kept_keys[i] = {key, lane_bits(keeps) & live};
       counts -= keeps;
     }
     counts_ = counts;
-    size_ += found;
+    size_ += i;
   }
 
   int64_t count(int lane) const { return counts_[lane]; }
 
-  // Writes each lane's keys, which are below `keys`, in ascending order from `next[lane]`. It goes
-  // lane by lane through 64 keys at a time: a loop over one key's lanes would be mispredicted.
-  void write(int64_t keys, int32_t* to_keys, T* to_scores, int64_t* next) {
+  // Writes each lane's keys, which are below `keys`, in ascending order from `starts[lane]`. It
+  // goes lane by lane through 64 keys at a time: a loop over one key's lanes would be mispredicted.
+  void write(int64_t keys, const int64_t* starts, int32_t* to_keys, T* to_scores) {
+    int64_t next[kLanes<T>];
+    std::copy_n(starts, group_->size, next);
     constexpr int kAtOnce = 64, kStep = kLanes<int32_t>;
     const Vec<T>* scores = scores_.data();
     const uint64_t* entries = sort(keys);
@@ -138,16 +142,16 @@ void within(const WithinJob& job, const Runtime& runtime) {
 
   std::atomic<int64_t> used{0};
   const auto write = [&](const Group<T>& group, AboveLevel<T>& search) {
-    int64_t next[W], total = 0;
+    int64_t total = 0, starts[W];
+    for (int lane = 0; lane < group.size; ++lane) total += search.count(lane);
+    int64_t end = used.fetch_add(total);
+    for (int lane = 0; lane < group.size; end += search.count(lane++)) starts[lane] = end;
+    if (end <= job.room) search.write(job.keys, starts, lists.keys, static_cast<T*>(lists.scores));
+    // These scattered writes come last, so that the next walk hides their cache misses.
     for (int lane = 0; lane < group.size; ++lane) {
-      next[lane] = total;
-      total += job.counts[group.query[lane]] = search.count(lane);
+      job.counts[group.query[lane]] = search.count(lane);
+      lists.starts[group.query[lane]] = starts[lane];
     }
-    const int64_t start = used.fetch_add(total);
-    if (start + total > job.room) return;
-    for (int lane = 0; lane < group.size; ++lane)
-      lists.starts[group.query[lane]] = next[lane] += start;
-    search.write(job.keys, lists.keys, static_cast<T*>(lists.scores), next);
   };
 
   struct alignas(64) Scratch {
