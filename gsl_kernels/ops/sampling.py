@@ -55,7 +55,10 @@ def lowest_degree_nodes(
     """
     checks.check_edge_index(edge_index)
     num_nodes = checks.check_count("num_nodes", num_nodes, 0)
-    target = checked_index(edge_index, "edge_index", 0, num_nodes, False)[1]
+    least, most = map(int, edge_index.aminmax()) if edge_index.numel() else (0, -1)
+    if least < 0 or most >= num_nodes:  # only for its error: its copy would double the time
+        checked_index(edge_index, "edge_index", 0, num_nodes, False)
+    target = edge_index[1]
     degree = torch.bincount(target, minlength=num_nodes)
     if batch is None:
         return _lowest(degree, int(sample_sizes(torch.tensor([num_nodes], device="cpu"), sample)))
