@@ -21,13 +21,23 @@ inline std::vector<int64_t> clustered_queries(const NeighboursJob& job) {
     order.push_back(row);
     __builtin_prefetch(job.partners + row * job.listed);
   };
-  for (uint64_t root = 0; root < queries; ++root) {
+  // A cluster grows from the rim of the last one, while there is any.
+  std::vector<int64_t> rim;
+  for (uint64_t root = 0; root < queries;) {
     const size_t first = order.size();
-    place(root);
-    for (size_t at = first; at < order.size() && order.size() < first + kCluster; ++at) {
-      const int64_t* partners = job.partners + order[at] * job.listed;
+    const auto follow = [&](int64_t row) {
+      const int64_t* partners = job.partners + row * job.listed;
       std::for_each(partners, partners + std::min(job.listed, kFollowed), place);
+    };
+    if (rim.empty()) {
+      place(root++);
+    } else {
+      follow(rim.back());
+      rim.pop_back();
     }
+    size_t at = first;
+    for (; at < order.size() && order.size() < first + kCluster; ++at) follow(order[at]);
+    rim.insert(rim.end(), order.begin() + at, order.end());
   }
   return order;
 }

@@ -7,7 +7,7 @@ from ..contracts import Selection
 
 FEWEST_ROWS = {"approximate": (4096, 8192), "exact": (16384, 16384)}
 """The queries and keys below which making cells costs more than they can save."""
-MOST_CONTRAST = {"approximate": 0.78, "exact": 0.5}
+MOST_CONTRAST = {"approximate": 0.78, "exact": 0.45}
 """Above this ratio of the k-th neighbour's distance to a typical key's, the data is noise."""
 
 
@@ -54,7 +54,8 @@ def making_cells(job: Selection) -> float:
 
 def join(job: Selection, listed: int, depth: int) -> float:
     """Trying the keys of a warm start, and those of `depth` partners."""
-    return (depth + 0.5) * listed * scored_pair(job)
+    fetching = 110 if job.key.nbytes > 24 << 20 else 10  # from memory, or from cache
+    return (depth + 0.3) * listed * (scored_pair(job) + fetching)
 
 
 def screened_pair(width: int) -> float:

@@ -10,7 +10,8 @@ from .. import cpu
 from ..contracts import Edges, Selection
 
 SHORTFALL, STANDARD_ERRORS = 0.01, 3.5
-"""The recall that the sample shows is this many standard errors above the request less 0.01."""
+"""The sample's recall must be one standard error above the request, and this many above the request
+less the shortfall."""
 
 
 def draw(size: int, count: int) -> Tensor:
@@ -87,9 +88,7 @@ def least_effort(needed: Tensor, recall: float) -> float:
     efforts, places = needed.sort(1).values.flatten().sort(stable=True)
     mean = torch.arange(1, s * k + 1, dtype=torch.float64, device="cpu") / (s * k)
     square = (2 * (places % k) + 1).cumsum(0).double() / (s * k * k)  # of a row's recall
-    variance = square - mean**2 + 0.25 / s  # as if one more row were half missed
-    enough = (mean >= recall) & (
-        mean - STANDARD_ERRORS * (variance / s).sqrt() >= recall - SHORTFALL
-    )
+    error = ((square - mean**2 + 0.5 / s) / s).sqrt()  # as if one more row were mostly missed
+    enough = (mean - error >= recall) & (mean - STANDARD_ERRORS * error >= recall - SHORTFALL)
     enough[-1] = True
     return float(efforts[enough.byte().argmax()])

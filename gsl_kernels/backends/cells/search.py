@@ -43,14 +43,14 @@ def _exact_plans(job: Selection, sample: Sample) -> Iterator[Plan]:
     # A query whose last neighbours tie may have to be searched again.
     tied = float(sample.replaceable[:, -1].double().mean())
     if tied < 0.5 and (visits := _visits(job, sample, 0)):
-        near = visits.plan(0.9, torch.zeros_like(sample.replaceable))
-        if visits.cost(near) < (1 - 2 * tied) * costs.budget(job):
+        cost, near = visits.plan(0.9, torch.zeros_like(sample.replaceable))
+        if cost < (1 - 2 * tied) * costs.budget(job):
             yield visits.fields(near)
 
 
 def _approximate_plans(job: Selection, sample: Sample) -> Iterator[Plan]:
     warm = warm_start(job, sample)
-    visits = cache(partial(_visits, job, sample, MOST_STRAYS))
+    visits = cache(partial(_visits, job, sample, MOST_STRAYS, warm is not None))
     # A tie usually has a stand-in nearby. If that hope fails, the very keys must be found.
     hopes = [sample.replaceable, torch.zeros_like(sample.replaceable)]
     for hoped in hopes[: 2 if sample.replaceable.any() else 1]:
@@ -68,16 +68,15 @@ def _with_visits(
     job: Selection, visits: Visits, warm: WarmStart | None, found: Tensor
 ) -> Iterator[tuple[float, Plan]]:
     """Plans that visit cells, with their costs. A warm start saves some of the visits."""
-    near = visits.plan(job.recall, found)
-    cold = visits.cost(near)
+    cold, near = visits.plan(job.recall, found)
     yield cold, visits.fields(near)
-    for depth in (0, 4, 12) if warm and warm.symmetric == visits.symmetric else ():
+    for depth in (0, 2, 6) if warm and warm.symmetric == visits.symmetric else ():
         if warm and depth <= warm.start.shape[1] and warm.cost(depth) < cold / 2:
-            near = visits.plan(job.recall, found | (warm.depths <= depth))
-            yield warm.cost(depth) + visits.cost(near), warm.fields(depth) | visits.fields(near)
+            cost, near = visits.plan(job.recall, found | (warm.depths <= depth))
+            yield warm.cost(depth) + cost, warm.fields(depth) | visits.fields(near)
 
 
-def _visits(job: Selection, sample: Sample, most_strays: int) -> Visits | None:
+def _visits(job: Selection, sample: Sample, most_strays: int, warm: bool = False) -> Visits | None:
     contrast = sample.contrast()
     if contrast > costs.most_contrast(job):
         return None
@@ -88,7 +87,7 @@ def _visits(job: Selection, sample: Sample, most_strays: int) -> Visits | None:
         or sketches.queries.strays.all()
     ):
         return None
-    return Visits(job, sample, sketches, contrast)
+    return Visits(job, sample, sketches, thorough=contrast > 0.45 and not warm)
 
 
 def _run(job: Selection, plan: Plan) -> Selected:

@@ -28,12 +28,12 @@ class Near(NamedTuple):
 class Visits:
     """The cells of one search. It puts the sketches in the order of their cells."""
 
-    def __init__(self, job: Selection, sample: Sample, sketches: Sketches, contrast: float) -> None:
+    def __init__(self, job: Selection, sample: Sample, sketches: Sketches, thorough: bool) -> None:
         self.job, self.sample, self.sketches = job, sample, sketches
         cells = len(job.key) // costs.cell_size(job)
         if job.recall == 1:  # its bounds take a number for each pair of cells
             cells = min(cells, int(4 * len(job.key) ** 0.5))
-        self.cells = partition(sketches, cells, thorough=contrast > 0.45)
+        self.cells = partition(sketches, cells, thorough)
         self.symmetric = sketches.queries is sketches.keys and job.spans is None and job.recall < 1
         sides = [(sketches.keys, self.cells.keys), (sketches.queries, self.cells.queries)]
         for side, groups in sides[: 1 if sketches.queries is sketches.keys else 2]:
@@ -45,8 +45,8 @@ class Visits:
         places = groups.places[rows]
         return side.sketch[places], groups.group_at(places).clamp(max=len(groups.sizes) - 1)
 
-    def plan(self, recall: float, found: Tensor) -> Near:
-        """The nearest cells that give `recall`. `found` marks neighbours that need no visit."""
+    def plan(self, recall: float, found: Tensor) -> tuple[float, Near]:
+        """The cheapest visits that give `recall`, and their cost. `found` needs none."""
         sample, sketches = self.sample, self.sketches
         found = (
             found | sketches.keys.strays[sample.keys] | sketches.queries.strays[sample.rows, None]
@@ -62,12 +62,18 @@ class Visits:
         def efforts(of_ways: Tensor) -> Tensor:
             return of_ways.new_full(found.shape, -inf).index_put_(away, of_ways.amin(0))
 
-        # The horizon may lose a twentieth of the neighbours that may be lost.
         gap_of_nearest = gaps.gather(0, borders.argmin(0, keepdim=True))
         ranked = efforts(gap_of_nearest).flatten().sort(descending=True).values
-        horizon = max(float(ranked[int(len(ranked) * (1 - recall) / 20)]), 0) * 1.001
-        reach = least_effort(efforts(borders.where(gaps <= horizon, inf)), recall)
-        return Near(min(max(reach, 0), 1e6) + 1e-4, horizon)
+
+        def near(share: float) -> tuple[float, Near]:
+            """The horizon loses this share of the neighbours that may be lost."""
+            horizon = max(float(ranked[int(len(ranked) * (1 - recall) * share)]), 0) * 1.001
+            reach = least_effort(efforts(borders.where(gaps <= horizon, inf)), recall)
+            found = Near(min(max(reach, 0), 1e6) + 1e-4, horizon)
+            return self._cost(found), found
+
+        # Only with many cells is it costly to compare a query with all those within the horizon.
+        return min(map(near, (0.05, 0.2, 0.5) if len(self.cells.centres) > 1000 else (0.05,)))
 
     def _border(self, points: Tensor, homes: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
         """How far each point is from its home's border with a cell, and their centres apart."""
@@ -76,7 +82,7 @@ class Visits:
         gap = across.norm(dim=1).clamp(min=1)
         return (((home + other) / 2 - points) * across).sum(1) / gap / spacing, gap / spacing
 
-    def cost(self, near: Near) -> float:
+    def _cost(self, near: Near) -> float:
         """Of the whole search, as in `costs`."""
         some = slice(None, None, max(len(self.homes) // 48, 1))
         points, homes, job = self.points[some].double(), self.homes[some], self.job
