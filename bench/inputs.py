@@ -79,6 +79,16 @@ def real_rows(name: str) -> Tensor:
     return pixels if name == "pixels" else (pixels - pixels.mean(0)) @ principal_axes(pixels, 50)
 
 
+def shifted_images(count: int) -> tuple[Tensor, Tensor]:
+    """Random images of Fashion-MNIST, shifted by up to two pixels, as 50 columns; and labels."""
+    pixels = real_rows("pixels")
+    axes, images = principal_axes(pixels, 50), pixels.view(-1, 28, 28)
+    shifts = [(down, right) for down in range(-2, 3) for right in range(-1, 2)]
+    rows = torch.cat([images.roll(shift, (1, 2)).flatten(1) @ axes for shift in shifts])
+    chosen = torch.randperm(len(rows))[:count]
+    return (rows - rows.mean(0))[chosen], fashion("labels", 8).long()[chosen % len(pixels)]
+
+
 @torch.no_grad()
 def _hidden(x: Tensor, width: int, edge_index: Tensor | None = None) -> Tensor:
     """An untrained GCN layer's output."""

@@ -18,7 +18,7 @@ from torch import Tensor
 
 import gsl_kernels as gk
 from gsl_models.memory import MB, peak_extra_mb
-from inputs import principal_axes, real_rows
+from inputs import real_rows, shifted_images
 from recall_peers import PEERS, Task, timed
 
 KS, RECALLS = (10, 30, 90), (0.95, 0.99)
@@ -32,15 +32,6 @@ def rows_of(name: str) -> Tensor:
     if name == "words":  # the commonest words, in fewer dimensions and of unequal lengths
         return real_rows("glove")[:123_000, :29].contiguous()
     return real_rows(name)
-
-
-def shifted_images(count: int) -> Tensor:
-    """Random images from Fashion-MNIST and its shifts by up to two pixels, in 50 dimensions."""
-    pixels = real_rows("pixels")
-    axes, images = principal_axes(pixels, 50), pixels.view(-1, 28, 28)
-    shifts = [(down, right) for down in range(-2, 3) for right in range(-1, 2)]
-    rows = torch.cat([images.roll(shift, (1, 2)).flatten(1) @ axes for shift in shifts])
-    return rows[torch.randperm(len(rows))[:count]]
 
 
 class Truth:
@@ -125,7 +116,7 @@ def exact(name: str) -> None:
 
 
 def growth() -> None:
-    rows = shifted_images(1_050_000)
+    rows = shifted_images(1_050_000)[0]
     for recall in RECALLS:
         for x in (rows[:105_000], rows):
             (top, seconds), truth = ours(x, 15, recall), Truth(x)
