@@ -66,7 +66,7 @@ if(NOT wanted STREQUAL "1")
   set(or_go_on || "${CMAKE_COMMAND}" -E echo "nvcc failed: going on without the CUDA C++ kernels")
 endif()
 file(GLOB headers *.h ../common/*.h)
-set(sources "${CMAKE_CURRENT_SOURCE_DIR}/screen.cu" "${CMAKE_CURRENT_SOURCE_DIR}/edge_sum.cu")
+set(sources "${CMAKE_CURRENT_SOURCE_DIR}/screen.cu" "${CMAKE_CURRENT_SOURCE_DIR}/small.cu")
 # The runtime is linked statically and hidden, so it needs no library and cannot clash with torch's.
 add_custom_command(
   OUTPUT "${module}"

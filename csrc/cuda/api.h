@@ -35,20 +35,35 @@ struct SelectJob {
              half_keys, key_extras, half_queries, query_extras, partial, values, weights, indices)
 };
 
-// out[i] = Σ weight[i, j]·source[col[i, j]] over j < k, where col counts within i's head.
-struct EdgeSumJob {
+// A selection on small graphs, which has a slot for each query and no operands. With `value` it is
+// attention, whose `out` has the features' dtype.
+struct AttendJob {
+  SelectJob select;
+  const int64_t* ptr;  // [graphs + 1], in place of the spans
+  int64_t graphs, value_d, value_group;
+  const void* value;
+  void* out;
+  GSL_FIELDS(select, ptr, graphs, value_d, value_group, value, out)
+};
+
+// `GradientJob` of backends/contracts.py, for attention whose features all have one dtype.
+struct GradientJob {
   Stream stream;
   Dtype dtype;
-  int64_t rows, k, d, rows_per_head, m;
-  const float* weight;
-  const int64_t* col;
-  const void* source;
-  float* out;
-  GSL_FIELDS(stream, dtype, rows, k, d, rows_per_head, m, weight, col, source, out)
+  Pair pair;
+  int64_t heads, group, s, m, d, value_d, k, graphs;
+  double scale;
+  const void *query, *key, *value, *grad_out;
+  const int64_t *ptr, *indices;
+  const float* weights;
+  void *grad_query, *joint;
+  GSL_FIELDS(stream, dtype, pair, heads, group, s, m, d, value_d, k, graphs, scale, query, key,
+             value, grad_out, ptr, indices, weights, grad_query, joint)
 };
 
 // These only enqueue work. They throw std::runtime_error if a launch fails.
 void screen(const SelectJob& job);
-void edge_sum(const EdgeSumJob& job);
+void attend(const AttendJob& job);
+void gradients(const GradientJob& job);
 
 }  // namespace gsl::cuda

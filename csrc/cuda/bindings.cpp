@@ -21,7 +21,8 @@ void bind(py::module_& module, const char* name, void (*run)(const Job&)) {
 
 PYBIND11_MODULE(_gsl_kernels_cuda, module) {
   bind(module, "screen", gsl::cuda::screen);
-  bind(module, "edge_sum", gsl::cuda::edge_sum);
+  bind(module, "attend", gsl::cuda::attend);
+  bind(module, "gradients", gsl::cuda::gradients);
   module.attr("architectures") = GSL_CUDA_ARCHITECTURES;
   module.attr("emulated") = false;
 }

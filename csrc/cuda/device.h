@@ -4,6 +4,7 @@
 
 #include <cuda_runtime.h>
 
+#include <cassert>
 #include <cstdint>
 #include <stdexcept>
 #include <string>
@@ -25,6 +26,12 @@ __device__ __forceinline__ float half_to_float(uint16_t bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
+}
+
+__device__ __forceinline__ uint16_t float_to_half(float value) {
+  uint16_t bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
 }
 
 // Starts copying 16 aligned bytes from global to shared memory.
@@ -82,11 +89,13 @@ inline void check(cudaError_t status, const char* name) {
 // The caller restores the current device.
 template <class Job>
 void launch(const char* name, void (*kernel)(Job), dim3 grid, int threads, int shared_bytes,
-            const Job& job) {
-  check(cudaSetDevice(static_cast<int>(job.stream.device)), name);
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
-        name);
-  kernel<<<grid, threads, shared_bytes, reinterpret_cast<cudaStream_t>(job.stream.handle)>>>(job);
+            Stream stream, const Job& job) {
+  check(cudaSetDevice(static_cast<int>(stream.device)), name);
+  if (shared_bytes > 48 * 1024) {  // more than a kernel gets without asking
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+          name);
+  }
+  kernel<<<grid, threads, shared_bytes, reinterpret_cast<cudaStream_t>(stream.handle)>>>(job);
   check(cudaGetLastError(), name);
 }
 

@@ -1,4 +1,4 @@
-// Rows of float32, float16 or bfloat16 features, read as float32.
+// Rows of float32, float16 or bfloat16 features, read and written as float32.
 #pragma once
 
 #include "cuda/device.h"
@@ -16,6 +16,14 @@ __device__ __forceinline__ float widen(float x) { return x; }
 __device__ __forceinline__ float widen(Half x) { return half_to_float(x.bits); }
 __device__ __forceinline__ float widen(BFloat16 x) {
   return __uint_as_float(static_cast<uint32_t>(x.bits) << 16);
+}
+
+// These round to the nearest.
+__device__ __forceinline__ void narrow(float& to, float x) { to = x; }
+__device__ __forceinline__ void narrow(Half& to, float x) { to.bits = float_to_half(x); }
+__device__ __forceinline__ void narrow(BFloat16& to, float x) {
+  const uint32_t bits = __float_as_uint(x);
+  to.bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
 // `N` features that one instruction loads.
@@ -50,21 +58,22 @@ __device__ __forceinline__ float sum_features(const T* query, const T* key, int 
   return sum;
 }
 
+// For a row of each of two matrices with `d` features.
 template <Pair P, class T>
-__device__ __forceinline__ float pair_of(const SelectJob& job, int64_t query, int64_t key) {
+__device__ __forceinline__ float pair_of(const void* queries, int64_t query, const void* keys,
+                                         int64_t key, int64_t d) {
   constexpr int N = 16 / sizeof(T);
-  const T* q = static_cast<const T*>(job.query) + query * job.d;
-  const T* k = static_cast<const T*>(job.key) + key * job.d;
-  const int d = static_cast<int>(job.d);
-  return holds_packets<T, N>(job.query, d) && holds_packets<T, N>(job.key, d)
-             ? sum_features<P, T, N>(q, k, d)
-             : sum_features<P, T, 1>(q, k, d);
+  const T* q = static_cast<const T*>(queries) + query * d;
+  const T* k = static_cast<const T*>(keys) + key * d;
+  return holds_packets<T, N>(queries, d) && holds_packets<T, N>(keys, d)
+             ? sum_features<P, T, N>(q, k, static_cast<int>(d))
+             : sum_features<P, T, 1>(q, k, static_cast<int>(d));
 }
 
 template <class T>
 __device__ __forceinline__ float pair_of(const SelectJob& job, int64_t query, int64_t key) {
-  return job.pair == Pair::kDot ? pair_of<Pair::kDot, T>(job, query, key)
-                                : pair_of<Pair::kL2, T>(job, query, key);
+  return job.pair == Pair::kDot ? pair_of<Pair::kDot, T>(job.query, query, job.key, key, job.d)
+                                : pair_of<Pair::kL2, T>(job.query, query, job.key, key, job.d);
 }
 
 // pair + v for two flat rows. One thread sums the features in order, so equal rows tie.

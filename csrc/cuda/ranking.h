@@ -59,6 +59,23 @@ __device__ __forceinline__ void sort_keys(const Ranked (&keys)[N], int count, in
   __syncwarp();
 }
 
+// The same for the first `count` keys of `sorted`, which has room for `Capacity`.
+template <int Capacity>
+__device__ __forceinline__ void sort_in_place(Ranked* sorted, int count) {
+  Ranked keys[Capacity / kLanes];
+  int places[Capacity / kLanes];
+#pragma unroll
+  for (int i = 0; i < Capacity / kLanes; ++i) {
+    keys[i] = lane_id() + i * kLanes < count ? sorted[lane_id() + i * kLanes] : 0;
+  }
+  sort_keys(keys, count, places, sorted);
+}
+
+__device__ __forceinline__ float warp_sum(float x) {
+  for (int step = kLanes / 2; step; step /= 2) x += __shfl_xor_sync(kAllLanes, x, step);
+  return x;
+}
+
 // Writes the values, indices and softmax of the flat row `query` from its sorted keys.
 __device__ __forceinline__ void store_results(const SelectJob& job, int64_t query,
                                               const Ranked* sorted) {
@@ -77,7 +94,7 @@ __device__ __forceinline__ void store_results(const SelectJob& job, int64_t quer
     total += expf(value_of(key) - top);
   }
   if (!job.weights) return;
-  for (int step = kLanes / 2; step; step /= 2) total += __shfl_xor_sync(kAllLanes, total, step);
+  total = warp_sum(total);
   for (int place = lane_id(); place < job.k; place += kLanes) {
     const Ranked key = sorted[place];
     const bool weighs = key && top != -INFINITY;

@@ -233,7 +233,6 @@ constexpr int kMergeKeys = 2 * kMaxKept;
 // A warp joins the lists that the blocks of a split query wrote.
 __global__ void __launch_bounds__(kMergeWarps* kLanes)
     merge_kernel(const __grid_constant__ SelectJob job) {
-  constexpr int N = kMergeKeys / kLanes;
   const int warp = threadIdx.x / kLanes, k = static_cast<int>(job.k);
   const Query query = locate(job, static_cast<int64_t>(blockIdx.x) * kMergeWarps + warp);
   if (!query.live) return;
@@ -242,14 +241,10 @@ __global__ void __launch_bounds__(kMergeWarps* kLanes)
   const Ranked* partial = job.partial + query.slot * total;
   for (int done = 0, kept = 0; done < total; done += kMergeKeys - kept, kept = k) {
     const int count = min(kMergeKeys, kept + total - done);
-    Ranked keys[N];
-    int places[N];
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const int at = lane_id() + i * kLanes;
-      keys[i] = at < kept ? sorted[at] : at < count ? partial[done + at - kept] : 0;
-    }
-    sort_keys(keys, count, places, sorted);
+    for (int at = kept + lane_id(); at < count; at += kLanes)
+      sorted[at] = partial[done + at - kept];
+    __syncwarp();
+    sort_in_place<kMergeKeys>(sorted, count);
   }
   store_results(job, query.flat, sorted);
 }
@@ -261,7 +256,8 @@ void launch_screen(const SelectJob& job) {
     throw std::runtime_error("the operands are not laid out for the CUDA screen");
   }
   const dim3 grid(job.slots / Shared::kRows, job.splits);
-  launch("screen", screen_kernel<Steps, Capacity>, grid, Shared::kRows, sizeof(Shared), job);
+  launch("screen", screen_kernel<Steps, Capacity>, grid, Shared::kRows, sizeof(Shared), job.stream,
+         job);
 }
 
 // Picks the kernel for the operands' width, which is a power of two, and for k.
@@ -283,7 +279,7 @@ void screen(const SelectJob& job) {
   launch_for_width(job);
   if (job.splits == 1) return;
   launch("merge", merge_kernel, dim3(job.slots / kMergeWarps), kMergeWarps * kLanes,
-         kMergeWarps * kMergeKeys * sizeof(Ranked), job);
+         kMergeWarps * kMergeKeys * sizeof(Ranked), job.stream, job);
 }
 
 }  // namespace gsl::cuda

@@ -45,6 +45,7 @@ class Selection(NamedTuple):
     sparse: tuple[CSR, CSR] | None = None  # sparse features, whose q·k replaces the pair "none"
     recall: float = 1.0  # the share of these keys that will do; only `cells` looks for fewer
     start: Tensor | None = None  # [..., s, any]: keys that may be among them, or -1
+    ptr: Tensor | None = None  # for `attend`, in place of `spans`: both sides' graphs, unchecked
 
 
 class Edges(NamedTuple):
@@ -76,6 +77,48 @@ class EdgeSumJob(NamedTuple):
         return (source, self.shape) if self.transpose else (self.shape, source)
 
 
+class SpansJob(NamedTuple):
+    """The `spans` of `n` queries, or of those in `rows`, against `m` keys.
+
+    A side's graphs are its sorted `batch` or its `ptr`, of any integer dtype, on both sides or
+    neither. A causal row i sees the keys up to i + `causal_offset`.
+    """
+
+    device: torch.device
+    n: int
+    m: int
+    rows: Tensor | None = None
+    batch: Tensor | None = None
+    ptr: Tensor | None = None
+    key_batch: Tensor | None = None
+    key_ptr: Tensor | None = None
+    causal: bool = False
+    causal_offset: int = 0
+
+
+class GradientJob(NamedTuple):
+    """The backward pass of a selection by "dot" or "l2", with a plain scale and k ≤ 128."""
+
+    pair: str
+    query: Tensor
+    key: Tensor
+    value: Tensor | None  # with `grad_out`
+    ptr: Tensor | None  # the selection's
+    indices: Tensor
+    weights: Tensor | None  # with `grad_out` or `grad_weights`
+    grad_out: Tensor | None  # of any float dtype
+    grad_values: Tensor | None
+    grad_weights: Tensor | None
+    scale: float
+
+    def joint_like(self) -> tuple[int, torch.dtype]:
+        """The length and dtype of the gradients of `key` and `value`, end to end."""
+        if self.value is None:
+            return self.key.numel(), self.key.dtype
+        dtype = torch.promote_types(self.key.dtype, self.value.dtype)
+        return self.key.numel() + self.value.numel(), dtype
+
+
 class SweepJob(NamedTuple):
     """A program to run on every tile of an n×m grid. Tensors are contiguous, and may be empty."""
 
@@ -89,6 +132,9 @@ class SweepJob(NamedTuple):
 
 Selected = tuple[Tensor, Tensor, Tensor | None]
 """What `select` returns: values, indices and softmax weights."""
+
+Attended = tuple[Tensor | None, Tensor, Tensor, Tensor | None]
+"""What `attend` returns: the output, and then the same."""
 
 
 class Backend(Protocol):
@@ -122,6 +168,43 @@ class Backend(Protocol):
 
     def sweep(self, job: SweepJob) -> None:
         """Fills the job's outputs. `opcodes` defines its steps."""
+
+
+class FusedBackend(Backend, Protocol):
+    """Optional steps, each of which saves launches. `primitives` composes any that is missing."""
+
+    def runs_on_host(self) -> bool:
+        """True if the kernels are interpreted. Otherwise they assert that a `ptr` is in order."""
+
+    def key_spans(self, job: SpansJob) -> Tensor:
+        """`[3, s]` for an s above 0, with `0 <= start <= stop <= m` whatever the inputs."""
+
+    def attend(self, job: Selection, value: Tensor, dtype: torch.dtype) -> Attended:
+        """`select`, after the sum of the kept rows of `value` under their softmax weights.
+
+        That is `[..., s, d_v]` of `dtype`, or None to leave it to `edge_sum`.
+        """
+
+    def select_gradients(self, job: GradientJob) -> tuple[Tensor, Tensor]:
+        """The gradient of `query`, and one flat tensor as `job.joint_like` describes it."""
+
+
+def note_mean_span(spans: Tensor, keys: int) -> Tensor:
+    """Returns `spans`, marked with an estimate of their mean length.
+
+    A GPU's host cannot read them without waiting. The estimate only chooses among routes, so it is
+    kept beside the tensor and not in any op's arguments.
+    """
+    spans.__dict__["mean_span"] = keys
+    return spans
+
+
+def mean_span(job: Selection) -> int:
+    """About how many keys a query sees; all of them where nothing is known."""
+    m = job.key.shape[-2]
+    if job.ptr is not None:
+        return m // max(job.ptr.shape[0] - 1, 1)
+    return getattr(job.spans, "mean_span", m)
 
 
 def heads(x: Tensor) -> int:

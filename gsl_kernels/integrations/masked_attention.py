@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.contracts import Edges
+from ..backends.contracts import Edges, note_mean_span
+from ..backends.dtypes import accumulator
 from ..backends.weights import softmax
 from ..ops.attention import attention_scale
+from ..primitives.attend import run_attention
 from ..primitives.edges import aggregate
 from ..primitives.indices import stack_spans
 from ..primitives.lowering import Scope, plan
@@ -24,6 +26,8 @@ from ..primitives.select import rescore, run_selection
 BUDGET = 1 << 21
 """Entries of a merged mask that exist at once, unless `MIN_ROWS` queries need more."""
 MIN_ROWS = 64
+GPU_BUDGETS = 32
+"""A GPU takes so many budgets at once: each part costs it launches and a pass over the keys."""
 
 
 def row_slices(n: int, entries_per_row: int) -> list[slice]:
@@ -101,7 +105,7 @@ def select_under_masks(
     (size, _, n, _), m = query.shape, key.shape[2]
     heads = max((x.shape[1] for x in (*masks, forbidden) if x is not None), default=1)
     keys, found = torch.arange(m, device=key.device), []
-    for rows in row_slices(n, size * heads * m):
+    for rows in row_slices(n, size * heads * m // (1 if key.is_cpu else GPU_BUDGETS)):
         parts = [x if x.shape[2] == 1 else x[:, :, rows] for x in masks]
         if forbidden is not None:
             parts.append(~forbidden[:, :, rows])
@@ -137,7 +141,8 @@ def _end_to_end(x: Tensor) -> Tensor:
 def _spans(ranges: KeyRanges, start: Tensor, n: int, m: int) -> Tensor:
     """The kernels' spans for sequences laid end to end, whose keys begin at `start`, `[B, 1]`."""
     first, last = ((x.clamp(0, m) + start).expand(-1, n).flatten() for x in ranges)
-    return stack_spans(torch.arange(first.shape[0], device=start.device), first, last)
+    spans = stack_spans(torch.arange(first.shape[0], device=start.device), first, last)
+    return note_mean_span(spans, m) if is_eager(spans) else spans
 
 
 class Attended(NamedTuple):
@@ -194,9 +199,14 @@ def attend(
     query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
 
     fused_softmax = one_call and not softcap and sinks is None
+    one_op = fused_softmax and dropout == 0
     if one_call:
         job = plan(query, key, k, "dot", scale, Scope(mask), backend, fused_softmax).job
-        scores, indices, weights = run_selection(job._replace(spans=spans), backend)
+        job = job._replace(spans=spans)
+        if one_op:
+            out, _, indices, weights = run_attention(job, value, accumulator(value.dtype), backend)
+        else:
+            scores, indices, weights = run_selection(job, backend)
     else:
         indices = select_under_masks(
             *(query.detach(), key.detach(), k, scale, [mask.detach() for mask in masks]),
@@ -212,8 +222,9 @@ def attend(
         weights = _softmax(scores.masked_fill(indices < 0, -inf), sinks)
     if dropout > 0:
         weights = torch.nn.functional.dropout(weights, dropout)
-    kept = weights if sinks is None else weights[..., : -sinks.shape[-1]]
-    out = aggregate(kept, value, Edges(None, indices), indices.shape[:-1], backend)
+    if not one_op:
+        kept = weights if sinks is None else weights[..., : -sinks.shape[-1]]
+        out = aggregate(kept, value, Edges(None, indices), indices.shape[:-1], backend)
     if start is None:
         return Attended(out, weights, indices)
     out, weights, indices = (

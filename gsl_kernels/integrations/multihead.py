@@ -295,7 +295,7 @@ class TopKMultiheadAttention(nn.MultiheadAttention):
             else:
                 masks.append(mask)
         scope = Scope(batch=batch, key_batch=key_batch, ptr=ptr, key_ptr=key_ptr)
-        if (spans := lower_spans(q, m, scope, None)) is not None:
+        if (spans := lower_spans(q, m, scope, None, self.backend)) is not None:
             if batched:
                 raise ValueError("batch and ptr need unbatched inputs, of shape [nodes, features]")
             ranges = KeyRanges(spans[1:2], spans[2:3]).intersect(ranges)

@@ -3,12 +3,13 @@
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, nn, strided
 
 from .. import backends
 from ..backends.contracts import Edges
 from ..backends.dtypes import cast
 from ..primitives import checks
+from ..primitives.attend import run_attention
 from ..primitives.edges import aggregate
 from ..primitives.lowering import Scope, align_heads, check_operands, plan, with_recall
 from ..primitives.score import check_score
@@ -91,14 +92,18 @@ def topk_attention(
     query, key, value = align_attention(query, key, value, dropout_p, enable_gqa, sparse=True)
     scale = attention_scale(scale, score, query)
     scope = Scope(attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self)
-    planned = plan(query, key, k, score, scale, scope, backend, normalize == "softmax")
+    softmax, dense = normalize == "softmax", query.layout == strided and key.layout == strided
+    one_op = softmax and dense and ties == "first" and dropout_p == 0 and recall is None
+    planned = plan(query, key, k, score, scale, scope, backend, softmax, one_op)
     job, rows = with_recall(planned, recall), planned.rows
-    weights, indices, tied = select_weights(job, normalize, ties, backend)
-    if dropout_p > 0:
-        weights = nn.functional.dropout(weights, dropout_p)
-    out = aggregate(weights, value, Edges(None, indices), indices.shape[:-1], backend)
-    out = out if tied is None else tied.attend(out, value, dropout_p)
-    out = cast_output(out, query)
+    if one_op:
+        out = run_attention(job, value, checks.autocast_dtype(query) or query.dtype, backend)[0]
+    else:
+        weights, indices, tied = select_weights(job, normalize, ties, backend)
+        if dropout_p > 0:
+            weights = nn.functional.dropout(weights, dropout_p)
+        out = aggregate(weights, value, Edges(None, indices), indices.shape[:-1], backend)
+        out = cast_output(out if tied is None else tied.attend(out, value, dropout_p), query)
     if rows is None:
         return out
     return out.new_zeros((*query.shape[:-1], out.shape[-1])).index_copy(-2, rows, out)

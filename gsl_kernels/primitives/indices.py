@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..backends import resolve
+from ..backends.contracts import SpansJob, note_mean_span
 from ..backends.dtypes import cast
 from .registration import can_wait_for, operator, require
 
@@ -46,12 +48,8 @@ def check_batch(name: str, batch: Tensor) -> None:
         raise ValueError(f"{name} must hold graph ids from 0, got {int(batch[0])}")
 
 
-def _check_graphs(prefix: str, batch: Tensor | None, ptr: Tensor | None, rows: int) -> None:
-    if batch is not None:
-        check_batch(f"{prefix}batch", batch)
-    if ptr is None:
-        return
-    message = f"{prefix}ptr must be sorted and run from 0 to the {rows} rows"
+def check_ptr(name: str, ptr: Tensor, rows: int) -> None:
+    message = f"{name} must be sorted and run from 0 to the {rows} rows"
     if not ptr.is_cpu:
         require((ptr[0] == 0) & (ptr[-1] == rows) & (ptr[1:] >= ptr[:-1]).all(), message)
     elif int(ptr[0]) != 0 or int(ptr[-1]) != rows or bool((ptr[1:] < ptr[:-1]).any()):
@@ -74,16 +72,36 @@ def key_spans(
     key_ptr: Tensor | None,
     causal: bool,
     causal_offset: int = 0,
+    backend: str = "auto",
 ) -> Tensor:
     """`[3, s]`: each scored query's row, its first key, and one past its last key.
 
     `0 <= first <= last <= m` holds whatever the inputs. `like` only gives the device, and
     `rows` has been through `checked_index`. A causal row i sees the keys up to i + offset.
     """
-    _check_graphs("", batch, ptr, n)
-    if key_batch is not batch or key_ptr is not ptr:
-        _check_graphs("key_", key_batch, key_ptr, m)
-    row = torch.arange(n, device=like.device) if rows is None else rows
+    job = SpansJob(like.device, n, m, rows, batch, ptr, key_batch, key_ptr, causal, causal_offset)
+    kernels: Any = resolve(backend, job.device)
+    fused = hasattr(kernels, "key_spans") and (n if rows is None else rows.shape[0]) > 0
+    if batch is not None:
+        check_batch("batch", batch)
+    if key_batch is not None and key_batch is not batch:
+        check_batch("key_batch", key_batch)
+    if not fused or kernels.runs_on_host():
+        if ptr is not None:
+            check_ptr("ptr", ptr, n)
+        if key_ptr is not None and key_ptr is not ptr:
+            check_ptr("key_ptr", key_ptr, m)
+    if not fused:
+        return _spans_in_torch(job)
+    spans = kernels.key_spans(job)
+    if (batch is not None or key_batch is not None) and can_wait_for(spans):  # as it has, to check
+        note_mean_span(spans, int((spans[2] - spans[1]).sum()) // spans.shape[1])
+    return spans
+
+
+def _spans_in_torch(job: SpansJob) -> Tensor:
+    device, n, m, rows, batch, ptr, key_batch, key_ptr, causal, causal_offset = job
+    row = torch.arange(n, device=device) if rows is None else rows
     graph = None
     if batch is not None:
         graph = (batch if rows is None else batch[rows]).long().contiguous()

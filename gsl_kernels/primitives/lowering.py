@@ -110,7 +110,9 @@ def _check_side(
             raise ValueError(f"{prefix}ptr must start with 0, but is empty")
 
 
-def lower_spans(query: Tensor, m: int, scope: Scope, rows: Tensor | None) -> Tensor | None:
+def lower_spans(
+    query: Tensor, m: int, scope: Scope, rows: Tensor | None, backend: str = "auto"
+) -> Tensor | None:
     """Each query's range of keys, or None if every row sees every key."""
     n, batch, ptr = query.shape[-2], scope.batch, scope.ptr
     key_batch, key_ptr = scope.key_batch, scope.key_ptr
@@ -133,7 +135,13 @@ def lower_spans(query: Tensor, m: int, scope: Scope, rows: Tensor | None) -> Ten
             )
     like = torch.empty(0, device=query.device)
     graphs = batch, ptr, key_batch, key_ptr
-    return key_spans(like, n, m, rows, *graphs, scope.is_causal, scope.causal_offset)
+    return key_spans(like, n, m, rows, *graphs, scope.is_causal, scope.causal_offset, backend)
+
+
+def _has_only_ptr(scope: Scope) -> bool:
+    """True if one `ptr` for both sides is all that limits the queries' ranges."""
+    others = scope.batch, scope.key_batch, scope.key_ptr, scope.rows
+    return scope.ptr is not None and not scope.is_causal and all(x is None for x in others)
 
 
 def _lower_scale(
@@ -219,8 +227,12 @@ def plan(
     scope: Scope,
     backend: str,
     softmax: bool = False,
+    attends: bool = False,
 ) -> Plan:
-    """The job for operands that have passed `check_operands` and `align_heads`."""
+    """The job for operands that have passed `check_operands` and `align_heads`.
+
+    `attends` says that it is for `run_attention`, whose kernels can read a `ptr` themselves.
+    """
     k = checks.check_count("k", k, 1)
     checks.check_choice("backend", backend, backends.NAMES)
     checks.check_flag("is_causal", scope.is_causal)
@@ -233,7 +245,11 @@ def plan(
         rows = checked_index(rows, "rows", 0, query.shape[-2], True)
         if scope.is_causal or scope.batch is not None or scope.ptr is not None:
             rows, order = rows.sort()  # queries that share a tile should share their keys
-    spans = lower_spans(query, m, scope, rows)
+    if attends and _has_only_ptr(scope) and query.shape[-2] == m:
+        spans, ptr = None, scope.ptr
+        _check_side("", None, ptr, m, query.device)
+    else:
+        spans, ptr = lower_spans(query, m, scope, rows, backend), None
     mask = None if scope.attn_mask is None else _lower_mask(scope.attn_mask, query, m)
     scale, row_scale = _lower_scale(scale, query, rows)
     if key.dtype != query.dtype:  # under autocast
@@ -246,6 +262,6 @@ def plan(
         lowered = lower_score(score, query if rows is None else query.index_select(-2, rows), key)
     slope = 1.0 if isinstance(score, str) else score.slope
     job = Selection(
-        *lowered, row_scale, mask, spans, scale, slope, scope.exclude_self, k, softmax, sparse
+        *lowered, row_scale, mask, spans, scale, slope, scope.exclude_self, k, softmax, sparse, ptr=ptr
     )
     return Plan(job, rows, order)

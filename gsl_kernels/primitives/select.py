@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..backends import cells, cpu, resolve
-from ..backends.contracts import Edges, Selection
+from ..backends.contracts import Edges, GradientJob, Selection
 from ..backends.csr import sparse_sides
 from ..backends.dtypes import accumulator, cast
 from ..backends.weights import final_scores, softmax
@@ -32,7 +32,7 @@ def run_selection(job: Selection, backend: str) -> tuple[Tensor, Tensor, Tensor]
     query, key = job.sparse
     biased = job.mask is not None and job.mask.is_floating_point()
     row_scale, scale = (job.row_scale, job.scale) if biased else (None, 1.0)
-    _check_scale(job.row_scale)
+    check_scale(job.row_scale)
     with torch.no_grad():
         ranks, indices = select_sparse(
             *(*query.tensors, *key.tensors, query.width, row_scale, job.mask, job.spans, scale),
@@ -92,7 +92,7 @@ def _mask_entries(mask: Tensor, spans: Tensor | None, indices: Tensor) -> Tensor
     return starts + indices.clamp(0, torch.sym_max(width - 1, 0))
 
 
-def _check_scale(row_scale: Tensor | None) -> None:
+def check_scale(row_scale: Tensor | None) -> None:
     if row_scale is not None:
         require(~(row_scale <= 0).any(), "scale must be positive")
 
@@ -105,10 +105,72 @@ _SAVED: Saves = {
 
 
 def _gradient(call: Any, grad: Any, _: None, grad_weights: Tensor | None, *__: None) -> Gradients:
+    grad_weights = grad_weights if call.softmax else None
+    return fused_gradient(call, grad, grad_weights) or select_gradient(call, grad, grad_weights)
+
+
+def fused_gradient(
+    call: Any, grad: Tensor | None, grad_weights: Tensor | None, grad_out: Tensor | None = None
+) -> Gradients | None:
+    """The usual backward pass of `select` or `attend`, if the back end has one kernel for it."""
+    query, key, value = call.query, call.key, None if grad_out is None else call.value
+    if not hasattr(resolve(call.backend, query.device), "select_gradients"):
+        return None
+    if torch.is_grad_enabled() or torch.are_deterministic_algorithms_enabled():
+        return None  # that kernel has no derivative, and adds atomically
+    wanted = {"query": query, "key": key} | ({} if value is None else {"value": value})
+    plain = call.pair in ("dot", "l2") and call.slope == 1 and call.row_scale is None
+    if not plain or call.k > 128 or call.needs != wanted.keys():
+        return None
+    weights = None if grad_out is None and grad_weights is None else call.weights
+    grad_query, joint = select_gradients(
+        *(call.pair, query, key, value, getattr(call, "ptr", None), call.indices, weights),
+        *(grad_out, grad, grad_weights, call.scale, call.backend),
+    )
+    if value is None:
+        return {"query": grad_query, "key": joint.view(key.shape)}
+    keys, values = joint.split_with_sizes((key.numel(), value.numel()))
+    return {"query": grad_query, "key": keys.view(key.shape), "value": values.view(value.shape)}
+
+
+def _like_gradients(*args: Any) -> tuple[Tensor, Tensor]:
+    job = GradientJob(*args[:-1])
+    size, dtype = job.joint_like()
+    return job.query.new_empty(job.query.shape), job.key.new_empty(size, dtype=dtype)
+
+
+@operator(_like_gradients)
+def select_gradients(
+    pair: str,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor | None,
+    ptr: Tensor | None,
+    indices: Tensor,
+    weights: Tensor | None,
+    grad_out: Tensor | None,
+    grad_values: Tensor | None,
+    grad_weights: Tensor | None,
+    scale: float,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    """The gradient of `query`, and those of `key` and `value` end to end: one fill clears both."""
+    job = GradientJob(
+        pair, query, key, value, ptr, indices, weights, grad_out, grad_values, grad_weights, scale
+    )
+    if not indices.numel():
+        grad_query, joint = _like_gradients(*job, backend)
+        return grad_query.zero_(), joint.zero_()
+    kernels: Any = resolve(backend, query.device)
+    return kernels.select_gradients(job)
+
+
+def select_gradient(call: Any, grad: Any, grad_weights: Tensor | None) -> Gradients:
+    """Any backward pass of a selection, from the gradients of its values and of their softmax."""
     indices, needs, backend = call.indices, call.needs, call.backend
     edges = Edges(None, indices)
     found: Gradients = {}
-    if call.softmax and grad_weights is not None:
+    if grad_weights is not None:
         product = grad_weights * call.weights
         product = torch.addcmul(product, call.weights, product.sum(-1, keepdim=True), value=-1)
         grad = product if grad is None else grad + product
@@ -144,7 +206,7 @@ def _gradient(call: Any, grad: Any, _: None, grad_weights: Tensor | None, *__: N
     return found | pairs
 
 
-def _like_select(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+def like_select(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     job = Selection(*args[:_ARGUMENTS])
     shape = (*job.query.shape[:-1], torch.sym_min(job.k, job.key.shape[-2]))
     values = job.query.new_empty(shape, dtype=accumulator(job.query.dtype))
@@ -152,10 +214,10 @@ def _like_select(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     return values, indices, values.new_empty(shape if job.softmax else 0)
 
 
-_PER_HEAD = ("query", "key", "query_bias", "key_bias", "row_scale", "mask")
+PER_HEAD = ("query", "key", "query_bias", "key_bias", "row_scale", "mask")
 
 
-@operator(_like_select, _PER_HEAD, _gradient, _SAVED)
+@operator(like_select, PER_HEAD, _gradient, _SAVED)
 def select(
     pair: str,
     query: Tensor,
@@ -177,11 +239,11 @@ def select(
         *(pair, query, key, weight, query_bias, key_bias, row_scale, mask, spans),
         *(scale, slope, exclude_self, min(k, key.shape[-2]), softmax),
     )
-    return _select(job, backend)[:3]
+    return select_job(job, backend)[:3]
 
 
 def _like_select_with_recall(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    values, indices, weights = _like_select(*args)
+    values, indices, weights = like_select(*args)
     return values, indices, weights, indices.new_empty(())
 
 
@@ -210,17 +272,18 @@ def select_with_recall(
         *(pair, query, key, weight, query_bias, key_bias, row_scale, mask, spans),
         *(scale, slope, exclude_self, min(k, key.shape[-2]), softmax, None, recall, start),
     )
-    values, indices, weights, reached = _select(job, backend)
+    values, indices, weights, reached = select_job(job, backend)
     return values, indices, weights, indices.new_full((), ceil(reached * RECALL_UNITS))
 
 
-def _select(job: Selection, backend: str) -> tuple[Tensor, Tensor, Tensor, float]:
+def select_job(job: Selection, backend: str) -> tuple[Tensor, Tensor, Tensor, float]:
+    """The body of the ops that select: their results, and the recall reached."""
     query, recall = job.query, 1.0
     check_key_count(job.key.shape[-2])
-    _check_scale(job.row_scale)
+    check_scale(job.row_scale)
     kernels = resolve(backend, query.device)
     if job.k == 0 or (not query.numel() and 0 in query.shape[:-1]):
-        return *_like_select(*job), recall
+        return *like_select(*job), recall
     if kernels is cpu and cells.serves(job):
         (values, indices, weights), recall = cells.select(job)
     else:

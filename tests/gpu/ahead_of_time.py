@@ -13,6 +13,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from gsl_kernels.backends.triton.launch import Kernel
+
 
 @functools.cache
 def dump(cubin, option):
@@ -49,6 +51,10 @@ class Compiled:
         return dump(self.kernel.asm["cubin"], "--dump-sass")
 
     @property
+    def ttgir(self):
+        return self.kernel.asm["ttgir"]
+
+    @property
     def ptx(self):
         return self.kernel.asm["ptx"]
 
@@ -78,9 +84,14 @@ def compiling(arch):
     def compile_only(self, *args, grid, warmup, **kwargs):
         compiled.append(Compiled(run(self, *args, grid=grid, warmup=True, **kwargs)))
 
+    def launch_afresh(self, *args, launch=Kernel.launch):
+        with mock.patch.object(self, "_compiled", {}):
+            launch(self, *args)
+
     driver = mock.Mock(active=_Driver(arch))
     with (
         mock.patch("triton.runtime.jit.driver", driver),
         mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch.object(Kernel, "launch", launch_afresh),
     ):
         yield compiled

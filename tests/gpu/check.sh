@@ -6,8 +6,8 @@ set -eu
 oldest=$(mktemp -d)
 trap 'rm -rf "$oldest"' EXIT
 
-compile="sm90 and (nearest or additive or listed or step or sparse) and kernels_fit"
-interpret="(test_ties_go_to and screen) or test_every_step or take_one_launch"
+compile="sm90 and (nearest or masked or small or large or step or sparse) and kernels_fit or kept or conflicted"
+interpret="(test_ties_go_to and screen) or test_every_step or take_one_scan or small_graphs or equal_keys_tie"
 tests="tests/gpu tests/ops/test_properties.py"
 if [ "${1-}" = --full ]; then
   compile="not nvcc and not cuda_kernels"

@@ -19,15 +19,17 @@ from unittest import mock
 
 import pytest
 import torch
-from triton.runtime.jit import JITFunction
+import triton
+import triton.language as tl
 
 import gsl_kernels as gk
-from gpu import tunings
+from gpu import stand_in, tunings
 from gpu.ahead_of_time import compiling, dump
 from gpu.programs import NAMES, Programs, bag_of_words
 from gsl_kernels.backends import triton as backend
-from gsl_kernels.backends.contracts import Edges, EdgeSumJob, Selection
+from gsl_kernels.backends.contracts import Edges, EdgeSumJob, GradientJob, Selection, SpansJob
 from gsl_kernels.backends.triton import tuning
+from gsl_kernels.backends.triton.launch import Kernel
 
 assert not backend.runs_on_host(), "set TRITON_INTERPRET=0"
 
@@ -57,6 +59,21 @@ def select(
             meta(3, n, dtype=torch.int64) if spans else None,
             *(0.5, 0.2, spans, k, True, sparse),
         )
+    )
+
+
+def attention(dtype=torch.bfloat16, heads=(8, 8), n=4096, d=64, k=16, graphs=0, mask=None):
+    """Forward and backward: causal, or on graphs. `mask` is a dtype, and "keys" or "pairs"."""
+    x, spans, ptr = meta(*heads, n, d, dtype=dtype), None, None
+    if graphs:
+        ptr = meta(graphs + 1, dtype=torch.int64)
+    else:
+        spans = backend.key_spans(SpansJob(x.device, n, n, causal=True))
+    mask = mask and meta(heads[0], 1, n if mask[1] == "pairs" else 1, n, dtype=mask[0])
+    job = Selection("dot", x, x, mask=mask, spans=spans, k=k, softmax=True, ptr=ptr)
+    out, _, indices, weights = backend.attend(job, x, dtype)
+    backend.select_gradients(
+        GradientJob("dot", x, x, x, ptr, indices, weights, out, None, None, 0.5)
     )
 
 
@@ -102,6 +119,14 @@ def learned_graphs():
 
 CASES = {
     "nearest neighbours": functools.partial(select, "l2", torch.bfloat16, 128, 16),
+    "causal attention": attention,
+    "padded attention": functools.partial(attention, mask=(torch.bfloat16, "keys")),
+    "masked attention": functools.partial(attention, mask=(torch.float32, "pairs")),
+    "small graphs": functools.partial(attention, torch.float32, (), 3840, k=8, graphs=128),
+    "long lists": functools.partial(attention, torch.float32, (2,), 2048, 128, k=128),
+    "decoding": functools.partial(select, "dot", torch.bfloat16, 128, 16, n=1),
+    "many features": functools.partial(select, "l2", torch.float32, 4096, 16, n=500, m=500),
+    "large k": functools.partial(select, "dot", torch.float32, 64, 1000),
     "wide ragged batch": functools.partial(
         select, "dot", torch.float32, 500, 64, spans=True, biases=True
     ),
@@ -125,10 +150,23 @@ def compile_case(case, arch, **changes):
     return kernels
 
 
+def conflicted_operands(ttgir):
+    """The right-hand tiles of float32 products that lie in shared memory a key after another.
+
+    Nothing swizzles those, so the lanes of a warp, which take neighbouring keys, share four banks.
+    """
+    layouts = dict(re.findall(r"^(#\w+) = (.*)$", ttgir, re.MULTILINE))
+    load = r"local_load .*memdesc<\w+xf32, (#\w+).*dot_op<\{opIdx = 1, parent = #blocked"
+    found = re.findall(load, ttgir)
+    assert found or not re.search(r"tt\.dot .*xf32, #ttg.dot_op", ttgir), "the IR has changed"
+    return [layouts[name] for name in found if "order = [1, 0]" not in layouts[name]]
+
+
 def check_kernel(kernel, arch, shared_bytes):
     assert kernel.shared <= shared_bytes, kernel.name
     assert kernel.usage["STACK"] == kernel.usage["LOCAL"] == 0, f"{kernel.name} spills"
     assert "tf32" not in kernel.ptx, kernel.name
+    assert not conflicted_operands(kernel.ttgir), kernel.name
     if kernel.name in ON_TENSOR_CORES:
         assert TENSOR_CORES[arch] in kernel.sass and "LDGSTS" in kernel.sass, kernel.name
 
@@ -143,20 +181,73 @@ def test_kernels_fit(case, arch):
 @architectures
 @pytest.mark.parametrize("field", tunings.CANDIDATES)
 def test_tuning_candidates_fit(field, arch):
-    case = "threshold" if field == "sweep" else "nearest neighbours"
+    cases = dict.fromkeys(("narrow_hits", "finish", "gradients"), "causal attention")
+    cases |= {"sweep": "threshold", "scan_short": "small graphs"}
+    case = cases.get(field, "nearest neighbours")
     for value in tunings.CANDIDATES[field]:
         for kernel in compile_case(case, arch, **{field: value}):
             check_kernel(kernel, arch, SHARED_BYTES[90])
 
 
-def test_two_blocks_of_the_second_pass_share_a_hopper_multiprocessor():
-    (hits,) = (x for x in compile_case("nearest neighbours", 90) if x.name == "hits_kernel")
+@pytest.mark.parametrize("case", ["nearest neighbours", "causal attention"])
+def test_the_second_pass_overlaps_its_copies_and_its_comparisons(case):
+    """Copies stay in flight through a whole step, and two blocks share a multiprocessor."""
+    (hits,) = (x for x in compile_case(case, 90) if x.name == "hits_kernel")
+    loop = hits.ttgir.partition("scf.for")[2].partition("scf.yield")[0]
+    pending = re.findall(r"ttg.async_wait.*num = (\d+)", loop)
+    assert pending and "0" not in pending
     assert 2 * (hits.shared + 1024) <= 228 << 10
-    assert 2 * hits.usage["REG"] * 32 * tuning.HOPPER.hits.warps <= 1 << 16
+    assert 2 * hits.usage["REG"] * 32 * hits.kernel.metadata.num_warps <= 1 << 16
+
+
+def test_a_padding_mask_runs_the_same_machine_code_on_tensor_cores():
+    plain, padded = (
+        {x.kernel.hash for x in compile_case(case, 90) if x.name in ON_TENSOR_CORES}
+        for case in ("causal attention", "padded attention")
+    )
+    assert plain == padded and len(plain) == 2
+
+
+def test_a_ptr_is_checked_on_the_device():
+    assert "__assertfail" in compile_case("small graphs", 90)[0].ptx
+
+
+@triton.jit
+def _product_of_rows(x, out):
+    at = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    a, b = tl.load(x + at), tl.load(x + 1024 + at)
+    tl.store(out + at, tl.dot(a, tl.trans(b), input_precision="ieee"))
+
+
+def test_a_conflicted_layout_is_recognised():
+    with compiling(90) as kernels:
+        _product_of_rows[(1,)](meta(64, 32), meta(32, 32))
+    assert conflicted_operands(kernels[0].ttgir)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="stands in for the driver")
+def test_a_kept_kernel_is_the_one_that_triton_would_choose():
+    """Through Triton's real launcher, which also refuses arguments of the wrong type."""
+    take, memory = stand_in.driver(), torch.empty(4097)
+
+    def step(x):
+        ptr = torch.arange(0, len(x) + 1, 16)
+        out = gk.topk_attention(x.requires_grad_(), x, x, 8, ptr=ptr, backend="triton")
+        torch.autograd.grad(out, x, out)
+        return take()
+
+    aligned, shifted = memory[:-1].view(64, 64), memory[1:].view(64, 64)
+    with stand_in.as_on_hopper():
+        first = [step(x) for x in (aligned, shifted)]
+        with mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError):
+            assert [step(x) for x in (aligned, shifted)] == first
+    assert [name for name, *_ in first[0]] == ["spans_kernel", "scan_kernel", "gradients_kernel"]
+    assert [a == b for a, b in zip(*first, strict=True)] == [True, False, False]
 
 
 OTHER_SIZES = {
-    "nearest neighbours": [{"n": n, "m": 3 * n + 50_000} for n in (777, 4096, 1_000_001)],
+    "nearest neighbours": [{"n": n, "m": 3 * n + 50_000} for n in (9001, 32_768, 1_000_001)],
+    "masked attention": [{"n": n, "heads": (3, 17)} for n in (3001, 4112)],
     "attention's products": [{"n": n} for n in (777, 4096, 1_000_001)],
     "threshold": [{"n": 1, "m": 4096, "eps": 0.0, "p": 0.9}, {"n": 50_001, "m": 1, "eps": -7.0}],
 }
@@ -180,7 +271,7 @@ def test_the_cases_launch_every_kernel():
         name
         for module in modules
         for name, value in vars(module).items()
-        if isinstance(value, JITFunction) and name.endswith("_kernel")
+        if isinstance(value, Kernel)
     }
     defined.add("sweep_kernel")  # written for each program
     assert defined == {kernel.name for case in CASES for kernel in compile_case(case, 90)}

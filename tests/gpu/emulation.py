@@ -51,7 +51,8 @@ def _build():
         library = ctypes.PyDLL(str(path))
     module = types.ModuleType(NAME)
     module.__spec__ = importlib.machinery.ModuleSpec(NAME, None)
-    module.screen, module.edge_sum = _caller(library.gsl_screen), _caller(library.gsl_edge_sum)
+    for name in ("screen", "attend", "gradients"):
+        setattr(module, name, _caller(getattr(library, f"gsl_{name}")))
     module.architectures, module.emulated = "the emulator", True
     return module
 

@@ -1,6 +1,7 @@
 """Switches on Triton's interpreter where there is no GPU. Import it before Triton."""
 
 import contextlib
+import dataclasses
 import importlib.util
 import os
 import sys
@@ -51,3 +52,10 @@ def interpreting():
         mock.patch.object(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None),
     ):
         yield
+
+
+def asserting():
+    """Makes the interpreter check `tl.device_assert`, as a kernel compiled to do so would."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    return mock.patch.object(builder, "options", dataclasses.replace(builder.options, debug=True))

@@ -10,7 +10,7 @@ from gpu.programs import NAMES, Programs, bag_of_words
 from gsl_kernels.backends import chunked, triton
 from gsl_kernels.backends.opcodes import OPCODES
 from gsl_kernels.backends.triton import csr, tuning
-from gsl_kernels.backends.triton.formula import sweep
+from gsl_kernels.backends.triton.launch import Kernel
 from gsl_kernels.formula import nodes as f
 from gsl_kernels.formula.program import flatten
 from ops import test_threshold
@@ -39,11 +39,9 @@ def test_the_programs_hold_every_step():
 
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_few_rows_share_out_their_columns_unless_sums_must_repeat(monkeypatch, deterministic):
-    grids, launch = [], sweep.launch
+    grids, launch = [], Kernel.launch
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: deterministic)
-    monkeypatch.setattr(
-        sweep, "launch", lambda *args, **named: (grids.append(args[1]), launch(*args, **named))
-    )
+    monkeypatch.setattr(Kernel, "launch", lambda *args: (grids.append(args[1]), launch(*args)))
     programs = Programs(5, 600, 6, device=DEVICE)
     check(programs, programs.thresholded())
     assert [splits == 1 for _, splits in grids] == [deterministic]

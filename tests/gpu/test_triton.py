@@ -12,7 +12,7 @@ import gsl_kernels as gk
 from gpu import tunings
 from gsl_kernels.backends import chunked, triton
 from gsl_kernels.backends.contracts import Edges, EdgeSumJob
-from gsl_kernels.backends.triton import best, job, scan, tuning
+from gsl_kernels.backends.triton import tuning
 from ops.gpu_targets import DEVICE, TARGETS, running
 from ops.oracle import check_attention, check_same_as_reference, check_topk, make_score
 
@@ -26,24 +26,11 @@ def deterministic():
     torch.use_deterministic_algorithms(False)
 
 
-@pytest.fixture
-def launched(monkeypatch):
-    """The names of the selection kernels, as they are launched."""
-    names, launch = [], job.launch
-
-    def record(function, *args, **kwargs):
-        names.append(function.fn.__name__)
-        launch(function, *args, **kwargs)
-
-    monkeypatch.setattr(job, "launch", record)
-    return names
-
-
-def test_small_ragged_graphs_take_one_launch(launched):
+def test_small_ragged_graphs_take_one_scan(launched):
     x, batch = torch.randn(200, 8), torch.arange(200) // 23
     with running("triton"):
         check_topk(ops.topk(x, x, 4, "l2", batch=batch), x, x, 4, "l2", batch=batch)
-    assert launched == ["scan_kernel"]
+    assert launched == ["spans_kernel", "scan_kernel"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -51,11 +38,11 @@ def test_few_queries_share_out_the_keys(launched, dtype):
     query, key = torch.randint(-3, 4, (5, 3)).to(dtype), torch.randint(-3, 4, (2000, 3)).to(dtype)
     with running("triton", processors=8, split_keys=600):
         check_same_as_reference(ops, query, key, 6, score="l2", attn_mask=torch.rand(2000) < 0.5)
-    assert launched == [scan.scan_kernel.fn.__name__, best.merge_kernel.fn.__name__]
+    assert launched == ["scan_kernel"]
 
 
 @pytest.mark.parametrize(("ops", "panel_bytes"), [(ops, 0), (TARGETS[-1], 1 << 20)])
-def test_sparse_features_take_one_launch(launched, ops, panel_bytes):
+def test_sparse_features_take_one_scan(launched, ops, panel_bytes):
     x = (torch.randint(1, 4, (100, 90)) * (torch.rand(100, 90) < 0.05)).float()
     options = {
         "batch": torch.arange(100) // 45,
@@ -66,7 +53,7 @@ def test_sparse_features_take_one_launch(launched, ops, panel_bytes):
         got = ops.topk(x.to_sparse(), x.to_sparse(), 3, **options)
     want = gk.topk(x, x, 3, **options)
     assert torch.equal(got.indices, want.indices) and torch.equal(got.values, want.values)
-    assert launched == ["scan_kernel"]
+    assert launched == ["spans_kernel", "scan_kernel"]
 
 
 @pytest.mark.parametrize("score", ["dot", "l2"])

@@ -9,19 +9,17 @@ from gsl_kernels.backends import triton
 from gsl_kernels.backends.triton.tuning import Tile, Tuning
 
 CANDIDATES: dict[str, list[Tile] | list[int]] = {
-    "hits": [
-        Tile(128, 128, 128, 4, 2),
-        Tile(128, 64, 128, 4, 3),
-        Tile(128, 64, 128, 4, 2),
-        Tile(128, 128, 128, 8, 2),
-        Tile(256, 128, 128, 8, 3),
-        Tile(256, 64, 128, 8, 2),
-    ],
+    "hits": [Tile(128, 64, 128, 4, 3), Tile(128, 128, 128, 8, 3), Tile(256, 128, 128, 8, 3)],
     "bins": [Tile(128, 64, 128, 4, 3), Tile(128, 64, 128, 8, 3), Tile(256, 64, 128, 8, 3)],
-    "rescore": [Tile(1, 32, 64, 2), Tile(1, 32, 128, 4)],
     "sample_cost": [64, 256, 1024],
+    "narrow_hits": [Tile(128, 64, 64, 4, 3), Tile(128, 128, 64, 8, 3)],
+    "finish": [Tile(1, 32, 32, 1), Tile(1, 32, 64, 2)],
+    "gradients": [Tile(1, 1, 32, 1), Tile(1, 1, 64, 1), Tile(1, 1, 64, 2)],
+    "scan_short": [Tile(4, 32, 4, 1), Tile(8, 32, 4, 1)],
+    "large_work": [1 << 27, 1 << 29, 1 << 31],
     "sweep": [Tile(32, 32, 32, 4), Tile(32, 32, 32, 8), Tile(64, 32, 32, 8)],
 }
+"""Values to try for fields of `Tuning`, beside the default."""
 
 
 @contextmanager

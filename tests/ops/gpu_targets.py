@@ -19,7 +19,8 @@ def running(backend, eager=False, **changes):
     from gsl_kernels.backends.triton import tuning
 
     if eager:
-        changes = {"large_keys": 0, "large_work": 0, "sample_cost": 4} | changes
+        changes = {"large_keys": 0, "large_reuse": 0, "large_work": 0, "sample_cost": 4} | changes
+        changes = {"small_keys": 16} | changes
         changes = {"split_keys": 128 if interpreter.GPU else 200, "processors": 2} | changes
     stand_in = emulation.emulating if backend == "cuda" else interpreter.interpreting
     tuned = tuning.tuning_for(torch.device(DEVICE))._replace(**changes)

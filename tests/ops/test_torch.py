@@ -17,9 +17,11 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import gsl_kernels as gk
+from gpu import interpreter
 from gsl_kernels import backends
 from gsl_kernels.backends import chunked
 from gsl_models.memory import peak_extra_mb
+from ops.gpu_targets import DEVICE, running
 from ops.oracle import SCORES, make_score
 
 
@@ -36,6 +38,15 @@ class Recorder(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+@pytest.fixture
+def triton():
+    if not interpreter.AVAILABLE:
+        pytest.skip("needs Triton")
+    with running("triton"):
+        yield
+
+
+@pytest.mark.usefixtures("triton")
 def test_opcheck_of_every_op():
     x = torch.randn(2, 7, 3, requires_grad=True)
     options = {"batch": torch.arange(7) // 4, "rows": torch.tensor([5, 1])}
@@ -50,6 +61,8 @@ def test_opcheck_of_every_op():
         sparse = x[0].relu().to_sparse()
         gk.topk(sparse, sparse, 3)
         gk.threshold_graph(sparse, sparse, 0.0, store=True).degree().sum().backward()
+        y = x.detach().to(DEVICE).requires_grad_()  # only a GPU has one op for the backward pass
+        gk.topk_attention(y, y, y, 3, backend="triton").sum().backward()
     registered = torch._C._dispatch_get_all_op_names()
     ours = {name for name in registered if name.startswith("gsl_kernels::")}
     assert {op.name() for op, *_ in recorder.calls} == ours

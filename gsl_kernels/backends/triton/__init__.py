@@ -1,19 +1,36 @@
-"""The Triton back end. `select` here chooses the route, and docs/gpu.md describes the kernels."""
+"""The Triton back end. `routes` chooses how to select, and docs/gpu.md describes the kernels."""
 
 import torch
 import triton
+from torch import Tensor
 
-from ..contracts import Selected, Selection
+from ..contracts import Attended, Selected, Selection, SpansJob
 from .additive import rank_keys_once
 from .csr import sparse_products
 from .edges import edge_pairs, edge_sum
 from .formula.sweep import sweep
-from .job import Job, is_large
+from .gradients import select_gradients
+from .job import Job
 from .launch import INTERPRETED
+from .products import sift_products
+from .routes import route_of
 from .scan import scan_exactly
-from .screen import can_screen, screen_in_two_passes
+from .screen import screen_in_two_passes
+from .spans import key_spans
 
-__all__ = ["edge_pairs", "edge_sum", "runs_on_host", "select", "sparse_products", "sweep"]
+__all__ = [
+    "attend",
+    "edge_pairs",
+    "edge_sum",
+    "key_spans",
+    "runs_on_host",
+    "select",
+    "select_gradients",
+    "sparse_products",
+    "sweep",
+]
+
+_ROUTES = {"scan": scan_exactly, "screen": screen_in_two_passes, "products": sift_products}
 
 
 def describe() -> str:
@@ -28,13 +45,24 @@ def runs_on_host() -> bool:
     return bool(INTERPRETED)
 
 
-def select(selection: Selection) -> Selected:
-    large = not selection.sparse and is_large(selection)
-    if large and selection.pair == "none" and selection.mask is None:
-        return rank_keys_once(selection)
-    job = Job(selection)
-    if large and can_screen(selection):
-        screen_in_two_passes(job)
-    else:
-        scan_exactly(job)
+def with_spans(selection: Selection) -> Selection:
+    """The same selection, with spans in place of its `ptr`."""
+    if (ptr := selection.ptr) is None:
+        return selection
+    n = selection.key.shape[-2]
+    spans = key_spans(SpansJob(ptr.device, n, n, ptr=ptr, key_ptr=ptr))
+    return selection._replace(spans=spans, ptr=None)
+
+
+def attend(selection: Selection, value: Tensor | None, dtype: torch.dtype | None) -> Attended:
+    selection = with_spans(selection)
+    route = route_of(selection)
+    if route == "additive":
+        return None, *rank_keys_once(selection)
+    job = Job(selection, value, dtype)
+    _ROUTES[route](job)
     return job.results()
+
+
+def select(selection: Selection) -> Selected:
+    return attend(selection, None, None)[1:]

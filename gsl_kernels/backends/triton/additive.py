@@ -25,7 +25,7 @@ def _shared_lists(ranking: Selection) -> list[Tensor]:
     job.tile_by(tile_of(job).rows)
     leads = torch.ones((job.heads, job.args["padded"]), dtype=torch.int32, device=job.device)
     leads[:, 1 : job.s] = (spans[1:, 1:] != spans[1:, :-1]).any(0)
-    scan(job, range(job.slots), counts=leads)
+    scan(job, range(job.slots), flags=leads)
     runs = leads[0, : job.s].cumsum(0)
     leader = torch.searchsorted(runs, runs)
     return [x.index_select(-2, leader) for x in (job.tensors.scores, job.tensors.indices)]

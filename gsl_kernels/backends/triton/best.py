@@ -4,28 +4,16 @@ An entry is an *order* and a key's index. The order is an integer that sorts as 
 with NaN on top and an empty entry below -inf.
 """
 
-from typing import Any, NamedTuple
-
-import torch
 import triton
 import triton.language as tl
 
-from .job import Job, Queries, Tensors, locate, scale_of
-from .launch import Index, Size, kernel
+from .edges import sum_runs
+from .job import Queries, Tensors, scale_of
+from .launch import Size
+from .masks import Mask, read_mask
+from .pairs import store_features
 
 NO_KEY = tl.constexpr(2**31 - 1)
-
-
-class Lists(NamedTuple):
-    """Unsorted entries in memory, `[slots, capacity]`, which `merge` turns into results."""
-
-    orders: Any
-    cols: Any
-
-    @classmethod
-    def new(cls, job: Job, slots: int, capacity: int) -> "Lists":
-        order = torch.int64 if job.tensors.scores.dtype == torch.float64 else torch.int32
-        return cls(job.scratch(order, slots, capacity), job.scratch(torch.int32, slots, capacity))
 
 
 @triton.jit
@@ -49,6 +37,51 @@ def to_order(rank: tl.tensor) -> tl.tensor:
 @triton.jit
 def from_order(order: tl.tensor, FLOAT: tl.constexpr) -> tl.tensor:
     return tl.where(order < 0, -order | empty_order(FLOAT), order).to(FLOAT, bitcast=True)
+
+
+@triton.jit
+def orders_of(
+    job: Tensors,
+    mask: Mask,
+    queries: Queries,
+    pairs: tl.tensor,
+    cols: tl.tensor,
+    keys: tl.tensor,
+    allowed: tl.tensor,
+    scale: tl.tensor,
+) -> tl.tensor:
+    """The orders of a tile of pair scores; empty where not `allowed`, or masked.
+
+    `cols` numbers the keys within their head, and `keys` over all heads. A greater pair score never
+    gives a lesser order, so bounds on the one give bounds on the other.
+    """
+    ranks = pairs
+    if job.key_bias is not None:
+        ranks += tl.load(job.key_bias + keys)
+    if mask is not None:
+        allowed, bias = read_mask(mask, queries.head, queries.origin[:, None], cols, allowed)
+        if mask.entries.dtype.element_ty != tl.int1:
+            ranks = scale_of(job, queries, scale) * ranks + bias.to(ranks.dtype)
+    return tl.where(allowed, to_order(ranks), empty_order(ranks.dtype))
+
+
+@triton.jit
+def kth_largest(orders: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """Of each row, by bisection."""
+    BITS: tl.constexpr = orders.dtype.primitive_bitwidth
+    found = tl.zeros((orders.shape[0],), orders.dtype) + empty_order(orders.dtype)
+    for bit in range(BITS):
+        trial = found + (tl.full((), 1, orders.dtype) << (BITS - 1 - bit))
+        found = tl.where(tl.sum((orders >= trial[:, None]).to(tl.int32), 1) >= k, trial, found)
+    return found
+
+
+@triton.jit
+def empty_lists(
+    ROWS: tl.constexpr, KEPT: tl.constexpr, FLOAT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    empty = empty_order(FLOAT)
+    return tl.zeros((ROWS, KEPT), empty.dtype) + empty, tl.zeros((ROWS, KEPT), tl.int32)
 
 
 @triton.jit
@@ -88,6 +121,7 @@ def insert(
 @triton.jit
 def store_results(
     job: Tensors,
+    mask: Mask,
     queries: Queries,
     active: tl.tensor,
     best: tl.tensor,
@@ -106,9 +140,9 @@ def store_results(
     bias = tl.zeros((best.shape[0], 1), FLOAT)
     if job.query_bias is not None:
         bias = tl.load(job.query_bias + queries.at)[:, None]
-    if job.mask is None:  # noqa: SIM114 (Triton evaluates both sides of `or`)
+    if mask is None:  # noqa: SIM114 (Triton evaluates both sides of `or`)
         z = factor * (z + bias)
-    elif job.mask.dtype.element_ty == tl.int1:
+    elif mask.entries.dtype.element_ty == tl.int1:
         z = factor * (z + bias)
     else:
         z += factor * bias
@@ -126,46 +160,36 @@ def store_results(
         tl.store(job.weights + at, tl.where(real & (top != -float("inf")), weights, 0), mask=wanted)
 
 
-@kernel
-def merge_kernel(
+@triton.jit
+def store_output(
     job: Tensors,
-    lists: Lists,
-    counts: tl.tensor,
-    capacity: Size,
-    filled: Size,
-    start: Index,
-    padded: Index,
-    s: Index,
-    m: Size,
-    k: Size,
-    scale: tl.float64,
-    slope: tl.float64,
-    KEPT: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLS: tl.constexpr,
+    queries: Queries,
+    active: tl.tensor,
+    m: tl.tensor,
+    k: tl.tensor,
+    value_group: tl.tensor,
+    value_d: tl.tensor,
+    PLACES: tl.constexpr,
+    VALUE_DEPTH: tl.constexpr,
 ) -> None:
-    queries = locate(None, start, padded, s, m, ROWS)
-    length = tl.zeros((ROWS,), tl.int32) + filled
-    if counts is not None:
-        count = tl.load(counts + queries.local)
-        length = tl.where(count > capacity, filled, count)
-    length = tl.where(queries.live, length, 0)
-
-    empty = empty_order(job.scores.dtype.element_ty)
-    best, best_cols = tl.zeros((ROWS, KEPT), empty.dtype) + empty, tl.zeros((ROWS, KEPT), tl.int32)
-    for first in range(0, tl.max(length), COLS):
-        places = first + tl.arange(0, COLS)[None, :]
-        at, held = queries.local[:, None] * capacity + places, places < length[:, None]
-        orders = tl.load(lists.orders + at, mask=held, other=empty)
-        cols = tl.load(lists.cols + at, mask=held, other=0)
-        best, best_cols = insert(best, best_cols, orders, cols, k)
-    store_results(job, queries, queries.live, best, best_cols, 0, k, scale, slope)
-
-
-def merge(job: Job, chunk: range, lists: Lists, filled: int, counts: Any = None) -> None:
-    """Sorts each query's list into its results.
-
-    A list holds `counts` entries, or `filled` where that is None or above the capacity.
-    """
-    args = {"lists": lists, "counts": counts, "capacity": lists.cols.shape[1], "filled": filled}
-    job.launch(merge_kernel, chunk, job.tuning.merge, **args)
+    """After `store_results`, writes attention's output if the job has one."""
+    if job.out is not None:
+        tl.debug_barrier()  # the results come back from the cache, in the layout that sums need
+        rows = job.value + queries.head // value_group * m * value_d
+        first, length = queries.at * k, tl.where(active, k, 0)
+        for start in range(0, value_d, VALUE_DEPTH):
+            total = sum_runs(
+                job.weights,
+                job.indices,
+                first,
+                length,
+                rows,
+                rows,
+                m,
+                start,
+                value_d,
+                "copy",
+                PLACES,
+                VALUE_DEPTH,
+            )
+            store_features(job.out + queries.at * value_d, total, active, start, value_d)

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..csr import CSR
-from .launch import Index, cdiv, kernel, launch
+from .launch import Index, cdiv, roomy_kernel
 from .tuning import tuning_for
 
 
@@ -137,7 +137,7 @@ def panel_products(
     return total + nans[:, None]
 
 
-@kernel
+@roomy_kernel
 def csr_pairs_kernel(
     out: tl.tensor,
     query: Rows,
@@ -163,7 +163,7 @@ def csr_pairs_kernel(
     tl.store(out + edges, tl.sum(total, 1), mask=edges < count)
 
 
-@kernel
+@roomy_kernel
 def csr_sums_kernel(
     out: tl.tensor,
     features: tl.tensor,
@@ -195,15 +195,14 @@ def sparse_products(
     out = query.values.new_empty(len(col if weight is None else query.col))
     tile = tuning_for(out.device).csr
     args: dict[str, Any] = {"out": out, "key": rows_of(key), "count": len(out), **tile.options()}
-    args["maxnreg"] = 255  # or ptxas spills a few registers to fit one more block
-    grid = (cdiv(len(out), tile.rows),)
+    grid = cdiv(len(out), tile.rows), 1
     if weight is None:
         ends = {"row": row.contiguous(), "col": col.contiguous()}
-        launch(csr_pairs_kernel, grid, out.device, query=rows_of(query), **ends, **args)
+        csr_pairs_kernel.launch(grid, out.device, args | ends | {"query": rows_of(query)})
     elif len(out):
         row, order = row.sort(stable=True)
         ptr = torch.searchsorted(row, torch.arange(len(query.ptr), device=row.device))
         args |= {"features": query.col.contiguous(), "owner": query.rows()}
         edges = Rows(entries=weight[order], ptr=ptr, col=col[order])
-        launch(csr_sums_kernel, grid, out.device, edges=edges, **args)
+        csr_sums_kernel.launch(grid, out.device, args | {"edges": edges})
     return out

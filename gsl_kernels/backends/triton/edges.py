@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..contracts import Edges, EdgeSumJob
 from ..dtypes import accumulator
-from .launch import Index, cdiv, kernel, launch
+from .launch import Index, Kernel, cdiv
 from .pairs import add_pairs, load_features
 from .tuning import tuning_for
 
@@ -47,7 +47,7 @@ def _ends(
     return tl.where(real, query, 0), tl.where(real, key, 0), real
 
 
-@kernel
+@Kernel
 def edge_pairs_kernel(
     out: tl.tensor,
     query: tl.tensor,
@@ -85,7 +85,7 @@ def edge_pairs(
         "PAIR": pair,
     }
     args |= _edge_args(edges, key.shape) | tile.options()
-    launch(edge_pairs_kernel, (cdiv(out.numel(), tile.rows),), out.device, **args)
+    edge_pairs_kernel.launch((cdiv(out.numel(), tile.rows), 1), out.device, args)
     return out
 
 
@@ -111,7 +111,35 @@ def edge_terms(
     return tl.where(tl.expand_dims(real, -1), tl.expand_dims(weights, -1) * terms, 0)
 
 
-@kernel
+@triton.jit
+def sum_runs(
+    weight: tl.tensor,
+    col: tl.tensor,
+    first: tl.tensor,
+    length: tl.tensor,
+    sources: tl.tensor,
+    targets: tl.tensor,
+    m: tl.tensor,
+    start: tl.tensor,
+    d: tl.tensor,
+    TERM: tl.constexpr,
+    COLS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """`[rows, DEPTH]`: the sums over runs of edges, whose `col` counts `m` rows from `sources`."""
+    total = tl.zeros((first.shape[0], COLS, DEPTH), weight.dtype.element_ty)
+    for done in range(0, tl.max(length), COLS):
+        places = done + tl.arange(0, COLS)[None, :]
+        edges, live = first[:, None] + places, places < length[:, None]
+        cols = tl.load(col + edges, mask=live, other=-1)
+        real = (cols >= 0) & (cols < m)
+        weights = tl.load(weight + edges, mask=live, other=0.0)
+        rows = sources + tl.where(real, cols, 0) * d
+        total += edge_terms(weights, real, rows, targets, start, d, TERM, DEPTH)
+    return tl.sum(total, 1)
+
+
+@Kernel
 def segments_kernel(
     out: tl.tensor,
     weight: tl.tensor,
@@ -139,23 +167,14 @@ def segments_kernel(
     else:
         first = tl.load(bounds + own)
         length = tl.load(bounds + own + 1) - first
-    first_source = (own // rows_per_head * m)[:, None]
-    total = tl.zeros((ROWS, COLS, DEPTH), out.dtype.element_ty)
-    for done in range(0, tl.max(length), COLS):
-        places = done + tl.arange(0, COLS)[None, :]
-        edges, live = first[:, None] + places, places < length[:, None]
-        cols = tl.load(col + edges, mask=live, other=-1)
-        real = (cols >= 0) & (cols < m)
-        sources = source + (first_source + tl.where(real, cols, 0)) * d
-        weights = tl.load(weight + edges, mask=live, other=0.0)
-        targets = target + own[:, None] * d
-        total += edge_terms(weights, real, sources, targets, start, d, TERM, DEPTH)
+    sources, targets = source + (own // rows_per_head * m)[:, None] * d, target + own[:, None] * d
+    total = sum_runs(weight, col, first, length, sources, targets, m, start, d, TERM, COLS, DEPTH)
     features = start + tl.arange(0, DEPTH)[None, :]
     wanted = (at < rows)[:, None] & (features < d)
-    tl.store(out + at[:, None] * d + features, tl.sum(total, 1), mask=wanted)
+    tl.store(out + at[:, None] * d + features, total, mask=wanted)
 
 
-@kernel
+@Kernel
 def scatter_kernel(
     out: tl.tensor,
     weight: tl.tensor,
@@ -223,10 +242,10 @@ def edge_sum(job: EdgeSumJob) -> Tensor:
         args |= _sorted_by_target(args, transpose, rows, source.numel() // d)
     else:
         out, tile = weight.new_zeros(shape), tuning.scatter.narrowed(d)
-        grid = (cdiv(args["count"], tile.rows),)
-        launch(scatter_kernel, grid, out.device, out=out, **args, **tile.options())
+        grid = cdiv(args["count"], tile.rows), 1
+        scatter_kernel.launch(grid, out.device, args | tile.options() | {"out": out})
         return out
     out, tile = weight.new_empty(shape), tuning.segments.narrowed(d)
-    grid = (cdiv(rows, tile.rows) * cdiv(d, tile.depth),)
-    launch(segments_kernel, grid, out.device, out=out, rows=rows, **args, **tile.options())
+    grid = cdiv(rows, tile.rows) * cdiv(d, tile.depth), 1
+    segments_kernel.launch(grid, out.device, args | tile.options() | {"out": out, "rows": rows})
     return out

@@ -12,74 +12,81 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..contracts import Selected, Selection, heads, mask_layout
+from ..contracts import Attended, Selection, heads, mean_span
 from ..dtypes import accumulator
 from ..weights import with_weights
 from .csr import panel_of, rows_of
-from .launch import Index, Size, cdiv, launch, power_of_two, round_up
+from .launch import Index, Kernel, Size, cdiv, power_of_two, round_up
+from .masks import mask_of
 from .tuning import Tile, tuning_for
 
 MAX_KEPT = 128
-"""The longest list that a kernel holds in registers. A larger k takes several rounds."""
+"""The longest list that a kernel holds in registers."""
 
 
 class Tensors(NamedTuple):
-    """The tensors of a `Selection`, contiguous except for the mask, and its results."""
+    """The tensors of a `Selection` and of attention, contiguous, and their results."""
 
     query: Any
     key: Any
+    value: Any
     weight: Any
     query_bias: Any
     key_bias: Any
     row_scale: Any
-    mask: Any
-    mask_offsets: Any
     spans: Any
     scores: Any  # Triton reserves the name `values` in a tuple
     indices: Any
     weights: Any
+    out: Any
 
 
-def is_large(selection: Selection) -> bool:
-    """True if the exact scan would take longer than the ten launches of another route."""
-    (s, d), m = selection.query.shape[-2:], selection.key.shape[-2]
-    work, tuning = heads(selection.query) * s * m * (d + 64), tuning_for(selection.query.device)
-    # The host cannot see how short the spans are, and in a batch of graphs most are.
-    enough = tuning.large_work * (1 if selection.spans is None else 8)
-    return m >= tuning.large_keys and work >= enough
+def contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [x if x is None else x.contiguous() for x in tensors]
 
 
 class Job:
-    """Allocates a selection's results, and passes each kernel the arguments that it names."""
+    """Allocates a selection's results, and passes each kernel the arguments that it names.
 
-    def __init__(self, selection: Selection) -> None:
-        self.selection, self.tuning = selection, tuning_for(selection.query.device)
-        query, key, mask = selection.query, selection.key, selection.mask
-        self.device, self.k = query.device, selection.k
+    Given attention's `value`, it has an output of `dtype` too, unless k is above `MAX_KEPT`.
+    """
+
+    def __init__(
+        self, selection: Selection, value: Tensor | None = None, dtype: torch.dtype | None = None
+    ) -> None:
+        query, key, mask, sparse = selection.query, selection.key, selection.mask, selection.sparse
+        self.selection, self.device, self.k = selection, query.device, selection.k
+        self.tuning, self.span = tuning_for(self.device), mean_span(selection)
         self.heads, self.key_heads = heads(query), heads(key)
-        (self.s, self.d), self.m = query.shape[-2:], key.shape[-2]
+        *rows, self.d = query.shape
+        self.s, self.m = rows[-1], key.shape[-2]
 
-        values = query.new_empty((*query.shape[:-1], self.k), dtype=accumulator(query.dtype))
-        indices = torch.empty_like(values, dtype=torch.int64)
-        weights = torch.empty_like(values) if selection.softmax and self.k <= MAX_KEPT else None
-        offsets, row_stride, key_stride = (None, 0, 0) if mask is None else mask_layout(mask, query)
-        names = ("query", "key", "weight", "query_bias", "key_bias", "row_scale", "spans")
-        given = {name: getattr(selection, name) for name in names}
-        dense = {name: None if x is None else x.contiguous() for name, x in given.items()}
-        results = {"scores": values, "indices": indices, "weights": weights}
-        self.tensors = Tensors(mask=mask, mask_offsets=offsets, **dense, **results)
+        value = value if self.k <= MAX_KEPT else None
+        scores = query.new_empty((*rows, self.k), dtype=accumulator(query.dtype))
+        self.tensors = Tensors._make(
+            (
+                *contiguous(query, key, value, selection.weight, selection.query_bias),
+                *contiguous(selection.key_bias, selection.row_scale, selection.spans),
+                scores,
+                torch.empty_like(scores, dtype=torch.int64),
+                torch.empty_like(scores) if selection.softmax and self.k <= MAX_KEPT else None,
+                None if value is None else value.new_empty((*rows, value.shape[-1]), dtype=dtype),
+            )
+        )
         self.args: dict[str, Any] = {
             "job": self.tensors,
-            "csr": selection.sparse and rows_of(selection.sparse[0]),
-            "panel": selection.sparse and panel_of(selection.sparse[1], self.tuning.scan_csr.cols),
+            "spans": self.tensors.spans,
+            "mask": None if mask is None else mask_of(mask, query),
+            "csr": sparse and rows_of(sparse[0]),
+            "panel": sparse and panel_of(sparse[1], self.tuning.scan_csr.cols),
             "s": self.s,
             "m": self.m,
             "d": self.d,
             "k": self.k,
             "group": self.heads // self.key_heads,
+            "value_group": 1 if value is None else self.heads // heads(value),
+            "value_d": 0 if value is None else value.shape[-1],
             "exclude_self": int(selection.exclude_self),
-            "mask_row_stride": row_stride,
-            "mask_key_stride": key_stride,
             "scale": selection.scale,
             "slope": selection.slope,
             "PAIR": selection.pair if self.d else "none",
@@ -98,7 +105,7 @@ class Job:
         Programs run in *waves* of two on each multiprocessor.
         """
         tiles, wave = cdiv(self.slots, rows), 2 * self.tuning.processors
-        most = max(1, min(max(wave // tiles, 3), self.m // self.tuning.split_keys))
+        most = max(1, min(max(wave // tiles, 3), self.span // self.tuning.split_keys))
         # The cost is the number of waves times a program's time: its share, plus a fixed part.
         return min((1, min(2, most), most), key=lambda n: cdiv(tiles * n, wave) * (1 / n + 0.04))
 
@@ -116,15 +123,23 @@ class Job:
     def scratch(self, dtype: torch.dtype, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def launch(self, function: Any, rows: range, tile: Tile, splits: int = 1, **args: Any) -> None:
+    def launch(self, kernel: Kernel, rows: range, tile: Tile, splits: int = 1, **args: Any) -> None:
         """Runs `splits` programs on each tile of some rows, which are usually a chunk's slots."""
-        args = self.args | tile.options() | {"start": rows.start} | args
-        launch(function, (len(rows) // tile.rows, splits), self.device, **args)
+        args = {**self.args, **tile.options(), "start": rows.start, **args}
+        kernel.launch((len(rows) // tile.rows, splits), self.device, args)
 
-    def results(self) -> Selected:
-        if self.tensors.weights is None:  # not asked for, or k takes several rounds
-            return with_weights(self.selection, self.tensors.scores, self.tensors.indices)
-        return self.tensors.scores, self.tensors.indices, self.tensors.weights
+    def output_tile(self, tile: Tile) -> dict[str, int]:
+        """How many kept keys, and features of their values, `store_output` takes in one step."""
+        room = self.tuning.gathered * 32 * tile.warps // tile.rows
+        room //= self.tensors.scores.itemsize // 4
+        depth = min(max(power_of_two(self.args["value_d"]), 4), 64, room)
+        return {"PLACES": min(room // depth, 16), "VALUE_DEPTH": depth}
+
+    def results(self) -> Attended:
+        *_, scores, indices, weights, out = self.tensors
+        if weights is None:  # not asked for, or k is too large
+            return out, *with_weights(self.selection, scores, indices)
+        return out, scores, indices, weights
 
 
 class Queries(NamedTuple):
@@ -137,9 +152,34 @@ class Queries(NamedTuple):
     """A scalar."""
     at: Any
     """`head·s + i`."""
+    origin: Any
+    """Its row among all the queries of a head, scored or not."""
     row: Any
+    """The same in 32 bits, and at most m."""
     first: Any
     last: Any
+
+
+@triton.jit
+def queries_at(
+    spans: tl.tensor,
+    local: tl.tensor,
+    live: tl.tensor,
+    head: tl.tensor,
+    i: tl.tensor,
+    s: Index,
+    m: Size,
+) -> Queries:
+    if spans is None:
+        origin = i
+        first = tl.zeros(i.shape, tl.int32)
+        last = first + m
+    else:
+        origin = tl.load(spans + i)
+        first = tl.load(spans + s + i).to(tl.int32)
+        last = tl.load(spans + s + s + i).to(tl.int32)
+    row = tl.minimum(origin, m).to(tl.int32)
+    return Queries(local, live, head, head * s + i, origin, row, first, last)
 
 
 @triton.jit
@@ -148,19 +188,9 @@ def locate(
 ) -> Queries:
     """The queries of this program, which takes the `program_id(0)`th tile from slot `start`."""
     offset = tl.program_id(0).to(tl.int64) * ROWS
-    head = (start + offset) // padded
-    i = start + offset - head * padded + tl.arange(0, ROWS)
-    live = i < s
-    i = tl.minimum(i, s - 1)
-    if spans is None:
-        row = tl.minimum(i, m).to(tl.int32)
-        first = tl.zeros((ROWS,), tl.int32)
-        last = first + m
-    else:
-        row = tl.minimum(tl.load(spans + i), m).to(tl.int32)
-        first = tl.load(spans + s + i).to(tl.int32)
-        last = tl.load(spans + s + s + i).to(tl.int32)
-    return Queries(offset + tl.arange(0, ROWS), live, head, head * s + i, row, first, last)
+    head, local = (start + offset) // padded, offset + tl.arange(0, ROWS)
+    i = start + local - head * padded
+    return queries_at(spans, local, i < s, head, tl.minimum(i, s - 1), s, m)
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import nullcontext
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
-_OPTIONS = ("num_warps", "num_stages", "maxnreg")
+_OPTIONS = ("num_warps", "num_stages")
 
 Size = tl.int32
 """Annotates a kernel's argument that varies with the input and is below 2³¹."""
@@ -19,33 +19,81 @@ Size = tl.int32
 Index = tl.int64
 """The same, for one that may not be."""
 
+_TAG = tl.constexpr(2**62 + 1)
 
-def kernel(function: Callable[..., None]) -> Any:
+
+def opaque(size: int) -> int:
+    """A size for a tuple of arguments, from which `revealed` recovers it.
+
+    Triton compiles again when an integer in a tuple is 1, a multiple of 16, or needs more bits.
+    """
+    return 2 * size + _TAG.value
+
+
+@triton.jit
+def revealed(size: tl.tensor) -> tl.tensor:
+    return (size - _TAG) >> 1
+
+
+def _kinds(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    """What Triton compiles a kernel for, of each tensor, integer, None or tuple of them."""
+    kinds: list[Any] = []
+    for x in operands:
+        if x is None:
+            kinds.append(None)
+        elif type(x) is int:
+            kinds.append((x == 1, x % 16 == 0, x < 2**31))
+        elif isinstance(x, tuple):
+            kinds.append(_kinds(x))
+        else:
+            kinds.append((x.dtype, x.data_ptr() % 16 == 0))
+    return tuple(kinds)
+
+
+class Kernel:
     """`triton.jit` that compiles once for all values of the `Size` and `Index` arguments.
 
-    Triton would otherwise compile again when one is 1 or a multiple of 16. It always does so for
-    an integer inside a tuple, so tuples hold only tensors.
+    It keeps what it has compiled, because Triton's own look-up costs several times the launch.
+    `options` are the compiler's.
     """
-    annotations = inspect.get_annotations(function)
-    sizes = [name for name, kind in annotations.items() if kind is Size or kind is Index]
-    return triton.jit(function, do_not_specialize=sizes)
+
+    def __init__(self, function: Callable[..., None], **options: Any) -> None:
+        self.name, kinds = function.__name__, inspect.get_annotations(function)
+        names = list(inspect.signature(function).parameters)
+        sizes = [name for name in names if kinds.get(name) is Size or kinds.get(name) is Index]
+        constants = [name for name in names if kinds.get(name) is tl.constexpr]
+        floats = [name for name in names if kinds.get(name) is tl.float64]
+        self.jit = triton.jit(function, do_not_specialize=sizes)
+        # Left to itself the compiler fuses a product into a sum across threads, after which they
+        # disagree in the last bit and equal rows no longer tie. Kernels call `tl.fma` instead.
+        self._options = options | {"enable_fp_fusion": False}
+        self._values, self._constants = itemgetter(*names), itemgetter(*constants, *_OPTIONS)
+        self._operands = itemgetter(*(x for x in names if x not in sizes + constants + floats))
+        self._has_even = "EVEN" in names
+        self._compiled: dict[tuple[Any, ...], Any] = {}
+
+    def launch(self, grid: tuple[int, int], device: torch.device, args: dict[str, Any]) -> None:
+        """Runs on the current stream of `device`, whichever device is current.
+
+        The kernel gets those of `args` that it names, and the compiler takes its options. The
+        kernel may also name `EVEN`, which is whether `DEPTH` divides `d`.
+        """
+        index = device.index  # None on the CPU
+        if index is not None and index != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return self.launch(grid, device, args)
+        if self._has_even:
+            args["EVEN"] = args["d"] % args["DEPTH"] == 0
+        key = index, self._constants(args), _kinds(self._operands(args))
+        if compiled := self._compiled.get(key):
+            return compiled[grid[0], grid[1], 1](*self._values(args))
+        options = self._options | {name: args[name] for name in _OPTIONS}
+        self._compiled[key] = self.jit[grid](*self._values(args), **options)  # None if interpreted
 
 
-def launch(function: Any, grid: tuple[int, ...], device: torch.device, /, **args: Any) -> None:
-    """Runs a kernel on the current stream of `device`, whichever device is current.
-
-    The kernel gets those of `args` that it names, and the compiler takes its options. The kernel
-    may also name `EVEN`, which is whether `DEPTH` divides `d`.
-    """
-    if "EVEN" in function.arg_names:
-        args["EVEN"] = args["d"] % args["DEPTH"] == 0
-    args = {name: args[name] for name in (*function.arg_names, *_OPTIONS) if name in args}
-    # Left to itself the compiler fuses a product into a sum across threads, after which they
-    # disagree in the last bit and equal rows no longer tie. Kernels call `tl.fma` instead.
-    args["enable_fp_fusion"] = False
-    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
-    with torch.cuda.device(device) if elsewhere else nullcontext():
-        function[grid](**args)
+def roomy_kernel(function: Callable[..., None]) -> Kernel:
+    """A `Kernel` with every register, where ptxas would spill a few to fit one more block."""
+    return Kernel(function, maxnreg=255)
 
 
 # Triton's own versions of these are wrapped for use inside kernels, and cost microseconds.

@@ -15,12 +15,16 @@ before and after. Sixteen more bf16 columns carry β, in three exact pieces, and
 
 Columns 3 and 4 cover the rounding to fp16, by Cauchy-Schwarz. T is the sum of the magnitudes of
 β's terms. γ = (width + 32)·2⁻²² covers the centring, the computing of β, and tensor cores that
-truncate every addend to float32's last place. ρ = (d + 4)·2⁻²⁴ covers the exact scorer's own
+truncate every addend to float32's last place. ρ = (d + 8)·2⁻²⁴ covers the exact scorer's own
 rounding. Margins are rounded up by at least 2⁻⁶, which covers their own errors.
 
 A row that is not finite, or so large that these could overflow, is not `bounded`. It gets a margin
 larger than any score, so such a key is every query's candidate, and such a query takes all keys.
 Every bound is finite.
+
+A mask over the keys alone joins β: a float one as mask/scale added to v, and a masked key as a β
+whose bounds are below the *floor*, -2⁹¹a, which those of all other keys are above. A key that a
+huge negative mask *sinks* below every bounded one gets bounds between the two.
 """
 
 from typing import Any, NamedTuple
@@ -29,8 +33,9 @@ import torch
 import triton
 import triton.language as tl
 
-from .job import Job, Tensors, locate
-from .launch import Index, Size, kernel, power_of_two, round_up
+from .job import Job, Tensors, locate, scale_of
+from .launch import Index, Kernel, Size, power_of_two, round_up
+from .masks import Mask, read_mask
 from .pairs import load_features
 
 MAX_FEATURES = 8192
@@ -42,7 +47,7 @@ _SAMPLE = tl.constexpr(64)
 
 
 class Operands(NamedTuple):
-    """The keys are padded with at least one row, whose bounds are below every real key's."""
+    """The keys are padded with at least one row, which counts as masked."""
 
     centres: Any  # [key heads, 2, d]: μ_k and μ_q
     scalars: Any  # [key heads, 4]: b, ‖μ_k‖ and ‖μ_q‖
@@ -50,6 +55,7 @@ class Operands(NamedTuple):
     key_extras: Any  # [key heads, key rows, EXTRA] of bf16
     queries: Any  # [slots, width]
     query_extras: Any  # [slots, 2, EXTRA]: for the upper bound, then the lower
+    units: Any  # [slots, 2]: a, and what a mask of 1 adds to a bound
 
 
 @triton.jit
@@ -80,7 +86,7 @@ def _centre(sample: tl.tensor) -> tl.tensor:
     return tl.where(count >= _SAMPLE // 2, mean, tl.minimum(tl.maximum(low, 0), high))
 
 
-@kernel
+@Kernel
 def centre_kernel(
     job: Tensors,
     operands: Operands,
@@ -158,14 +164,17 @@ def _store_extras(rows: tl.tensor, columns: tl.tensor, sign: tl.tensor) -> None:
     tl.store(rows[:, None] + at, bits.to(tl.bfloat16, bitcast=True))
 
 
-@kernel
+@Kernel
 def keys_kernel(
     job: Tensors,
+    key_mask: Mask,
     operands: Operands,
     key_rows: Index,
     m: Size,
     d: tl.tensor,
     width: tl.tensor,
+    group: Index,
+    scale: tl.float64,
     PAIR: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -199,10 +208,19 @@ def keys_kernel(
         bias += v
         size += tl.abs(v)
 
-    gamma, rho = (width + 32) * 2.0**-22, (d + 4) * 2.0**-24
-    real = cols < m
-    bounded = real & (norm < 2.0**24) & (size < 2.0**80) & (extent < 2.0**56)
-    bias = tl.where(bounded, bias, tl.where(real, 0, -(2.0**92)))
+    gamma, rho = (width + 32) * 2.0**-22, (d + 8) * 2.0**-24
+    real, sunk = cols < m, cols < 0
+    bounded = (norm < 2.0**24) & (size < 2.0**80) & (extent < 2.0**56)
+    if key_mask is not None:
+        real, v = read_mask(key_mask, head * group, 0, cols, real)
+        if key_mask.entries.dtype.element_ty != tl.int1:
+            v = b * (v.to(tl.float32) / tl.full((), scale, tl.float32))
+            bias += v
+            size += tl.abs(v)
+            sunk = real & bounded & (v < -(2.0**89))
+    bounded &= real & (size < 2.0**80)
+    bias = tl.where(bounded, bias, tl.where(sunk, -(2.0**89), tl.where(real, 0, -(2.0**92))))
+    unbounded = tl.where(sunk, 2.0**88, 2.0**90)
     high = _truncate(bias)
     middle = _truncate(bias - high)
     columns = (
@@ -211,14 +229,14 @@ def keys_kernel(
         bias - high - middle,
         tl.where(bounded, norm, 0),
         tl.where(bounded, loss + gamma * norm, 0),
-        tl.where(bounded, (gamma + 2 * rho) * size + 2.0**-60, 2.0**90),
+        tl.where(bounded, (gamma + 2 * rho) * size + 2.0**-60, unbounded),
         tl.where(bounded, extent, 0),
-        zero + 1,
+        real.to(tl.float32),
     )
     _store_extras(operands.key_extras + at * EXTRA, columns, 1.0)
 
 
-@kernel
+@Kernel
 def queries_kernel(
     job: Tensors,
     operands: Operands,
@@ -229,6 +247,7 @@ def queries_kernel(
     d: tl.tensor,
     width: tl.tensor,
     group: Index,
+    scale: tl.float64,
     PAIR: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -247,12 +266,13 @@ def queries_kernel(
         squares += tl.sum(x * x, 1)
     norm, loss = _norms(squares, losses)
 
-    rho = (d + 4) * 2.0**-24
-    extent, constant = zero, zero
+    rho = (d + 8) * 2.0**-24
+    b, extent, constant = tl.load(operands.scalars + 4 * head), zero, zero
     if PAIR == "dot":
         extent = rho * (norm + a * tl.load(operands.scalars + 4 * head + 2))
     else:
-        constant = rho * norm * norm * (tl.load(operands.scalars + 4 * head) / a)
+        constant = rho * norm * norm * (b / a)
+        b *= 0.5
     bounded = (norm < 2.0**24) & (extent < 2.0**56)
     columns = (
         a,
@@ -267,6 +287,11 @@ def queries_kernel(
     extras = operands.query_extras + queries.local * (2 * EXTRA)
     _store_extras(extras, columns, 1.0)
     _store_extras(extras + EXTRA, columns, -1.0)
+    unit = (a * b)[:, None] / scale_of(job, queries, scale)
+    unit = tl.where(unit > 2.0**-120, unit, float("nan"))  # which bounds nothing
+    units = operands.units + 2 * queries.local[:, None]
+    tl.store(units, a[:, None])
+    tl.store(units + 1, unit)
 
 
 def width_of(d: int) -> int:
@@ -275,10 +300,10 @@ def width_of(d: int) -> int:
 
 
 def bytes_per_slot(job: Job) -> int:
-    return 2 * (width_of(job.d) + 2 * EXTRA.value)
+    return 2 * (width_of(job.d) + 2 * EXTRA.value) + 8
 
 
-def prepare_keys(job: Job, slots: int) -> Operands:
+def prepare_keys(job: Job, slots: int, key_mask: Mask | None = None) -> Operands:
     """Computes the keys' operands, and makes room for those of `slots` queries."""
     width, rows, extra = width_of(job.d), round_up(job.m + 1, KEY_ALIGNMENT), EXTRA.value
     operands = Operands(
@@ -288,11 +313,12 @@ def prepare_keys(job: Job, slots: int) -> Operands:
         key_extras=job.scratch(torch.bfloat16, job.key_heads, rows, extra),
         queries=job.scratch(torch.float16, slots, width),
         query_extras=job.scratch(torch.bfloat16, slots, 2, extra),
+        units=job.scratch(torch.float32, slots, 2),
     )
     job.args |= {"operands": operands, "width": width, "key_rows": rows}
     tile = job.tuning.prepare.narrowed(width)
     job.launch(centre_kernel, range(job.key_heads), tile._replace(rows=1, warps=8))
-    job.launch(keys_kernel, range(job.key_heads * rows), tile)
+    job.launch(keys_kernel, range(job.key_heads * rows), tile, key_mask=key_mask)
     return operands
 
 

@@ -26,6 +26,19 @@ def load_features(
 
 
 @triton.jit
+def store_features(
+    rows: tl.tensor, x: tl.tensor, live: tl.tensor, start: tl.tensor, d: tl.tensor
+) -> None:
+    """Writes `[rows, depth]` features from `start`, rounded to the nearest of the rows' dtype."""
+    if INTERPRETED and rows.dtype.element_ty == tl.bfloat16:  # the interpreter would truncate
+        bits = x.to(tl.int32, bitcast=True)
+        nearest = (bits + 0x7FFF + (bits >> 16 & 1)).to(tl.float32, bitcast=True)
+        x = tl.where(x == x, nearest, x)
+    features = start + tl.arange(0, x.shape[1])[None, :]
+    tl.store(rows[:, None] + features, x, mask=live[:, None] & (features < d))
+
+
+@triton.jit
 def add_pairs(
     total: tl.tensor,
     queries: tl.tensor,
@@ -40,18 +53,8 @@ def add_pairs(
 
     Given two vectors of pointers and a matrix `total`, it pairs every query with every key.
     """
-    ALL_PAIRS: tl.constexpr = len(keys.shape) < len(total.shape)
-    if ALL_PAIRS and PAIR == "dot" and total.dtype == tl.float32 and DEPTH >= 16:
-        for start in range(0, d, DEPTH):
-            a = load_features(queries, start, d, DEPTH, tl.float32, EVEN)
-            b = load_features(keys, start, d, DEPTH, tl.float32, EVEN)
-            if INTERPRETED:  # NumPy's order of summation depends on the place: round it away
-                wide = tl.dot(a.to(tl.float64), tl.trans(b).to(tl.float64), out_dtype=tl.float64)
-                total = (total + wide).to(tl.float32)
-            else:
-                total = tl.dot(a, tl.trans(b), total, input_precision="ieee")  # not TF32
-    elif PAIR != "none":
-        if ALL_PAIRS:
+    if PAIR != "none":
+        if len(keys.shape) < len(total.shape):
             queries, keys = queries[:, None], keys[None, :]
         parts = tl.expand_dims(tl.zeros_like(total), -1) + tl.zeros((DEPTH,), total.dtype)
         for start in range(0, d, DEPTH):
@@ -64,4 +67,30 @@ def add_pairs(
                 a, b = tl.abs(a - b), tl.load(weight + features, mask=features < d, other=0.0)
             parts = tl.fma(tl.broadcast(a, parts)[0], tl.broadcast(b, parts)[0], parts)
         total = total - tl.sum(parts, -1) if PAIR == "l2" else total + tl.sum(parts, -1)
+    return total
+
+
+@triton.jit
+def multiply_rows(
+    queries: tl.tensor,
+    columns: tl.tensor,
+    pitch: tl.tensor,
+    d: tl.tensor,
+    DEPTH: tl.constexpr,
+    EVEN: tl.constexpr,
+) -> tl.tensor:
+    """`[queries, keys]`: float32 inner products, with the keys as columns of a `[d, pitch]` matrix.
+
+    Triton stages both tiles in shared memory as they lie. With a key's features side by side,
+    sixteen lanes of a warp would read the same four banks.
+    """
+    total = tl.zeros((queries.shape[0], columns.shape[0]), tl.float32)
+    for start in range(0, d, DEPTH):
+        a = load_features(queries, start, d, DEPTH, tl.float32, EVEN)
+        b = tl.load(columns[None, :] + (start + tl.arange(0, DEPTH))[:, None] * pitch)
+        if INTERPRETED:  # NumPy's order of summation depends on the place: round it away
+            wide = tl.dot(a.to(tl.float64), b.to(tl.float64), out_dtype=tl.float64)
+            total = (total + wide).to(tl.float32)
+        else:
+            total = tl.dot(a, b, total, input_precision="ieee")  # not TF32
     return total

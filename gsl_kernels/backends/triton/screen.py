@@ -1,37 +1,38 @@
 """The two-pass screen: tensor cores find candidates, and only those are scored exactly.
 
-1. `bins_kernel` spreads a sample of the keys over bins, and keeps each bin's largest lower bound.
-2. `threshold_kernel` takes the k-th largest. At least k eligible keys rank that high.
-3. `hits_kernel` marks every key whose upper bound reaches it, so none of the best k is missed.
-4. `expand_kernel` lists the marked keys, and `rescore_kernel` scores them.
-5. A query with more than its list holds goes through the exact scan. That is always
+1. `bins_kernel` spreads a sample of the keys over bins, keeps each bin's largest lower bound, and
+   takes the k-th largest as the threshold. At least k eligible keys rank that high. Where programs
+   share a query's keys, `threshold_kernel` takes it from all their bins.
+2. `hits_kernel` marks every key whose upper bound reaches it, so none of the best k is missed.
+3. `finish_kernel` scores the marked keys and writes the results.
+4. A query with more marks than its list holds goes through the exact scan. That is always
    launched and mostly exits at once, so the host waits for nothing.
-6. `merge_kernel` sorts each list into the results.
 """
 
 from math import sqrt
-from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ..contracts import Selection
-from .best import Lists, from_order, merge, to_order
-from .job import MAX_KEPT, Job, Queries, Tensors, eligible, key_range, locate, within
-from .launch import INTERPRETED, Index, Size, cdiv, kernel, power_of_two, round_up
-from .operands import EXTRA, MAX_FEATURES, Operands, bytes_per_slot, prepare_keys, prepare_queries
-from .pairs import add_pairs
-from .scan import scan, tile_of
+from .best import from_order, kth_largest, to_order
+from .finish import Hits, finish
+from .job import MAX_KEPT, Job, Queries, key_range, locate, within
+from .launch import INTERPRETED, Index, Kernel, Size, cdiv, power_of_two, round_up
+from .masks import Mask, masks_keys_only, read_mask
+from .operands import (
+    EXTRA,
+    MAX_FEATURES,
+    Operands,
+    bytes_per_slot,
+    prepare_keys,
+    prepare_queries,
+    width_of,
+)
+from .overflow import ALIGNMENT, Queue
+from .scan import Lists, scan, tile_of
 from .tuning import Tile
-
-
-class Hits(NamedTuple):
-    """What each program of `hits_kernel` found for each of its queries."""
-
-    words: Any  # [slots, splits, capacity]: first key << 32 | a bit for each key from it on
-    counts: Any  # [slots, splits], which go on counting past the capacity
 
 
 @triton.jit
@@ -73,15 +74,34 @@ def _bounds(
 
 
 @triton.jit
-def _tiles(
-    job: Tensors, queries: Queries, m: tl.tensor, keys_per_tile: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """This program's first tile, and one past the last that any of its queries sees."""
-    if job.spans is None:
-        low, high = 0, m
+def _masked(
+    bounds: tl.tensor,
+    mask: Mask,
+    operands: Operands,
+    queries: Queries,
+    cols: tl.tensor,
+    m: Size,
+    SIGN: tl.constexpr,
+) -> tl.tensor:
+    """Upper bounds, or with a `SIGN` of -1 lower ones, under a mask; -inf where it forbids."""
+    allowed, bias = read_mask(mask, queries.head, queries.origin[:, None], cols, cols < m)
+    if mask.entries.dtype.element_ty != tl.int1:
+        units = operands.units + 2 * queries.local[:, None]
+        term = SIGN * tl.load(units + 1) * bias.to(tl.float32)
+        # Rounded outwards, and clamped so that an overflow can neither hide a key nor vouch for it.
+        term = tl.maximum(term, -(2.0**88) * tl.load(units), propagate_nan=tl.PropagateNan.ALL)
+        term = tl.where(term == term, term + tl.abs(term) * 2.0**-20, float("inf"))
+        bounds += SIGN * term
+    return tl.where(allowed, bounds, -float("inf"))
+
+
+@triton.jit
+def _keys_seen(spans: tl.tensor, queries: Queries, m: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    if spans is None:
+        low, high = m - m, m
     else:
         low, high = key_range(queries, queries.live, m)
-    return low // keys_per_tile + tl.program_id(1), tl.cdiv(high, keys_per_tile)
+    return low, high
 
 
 @triton.jit
@@ -91,11 +111,20 @@ def _scramble(x: tl.tensor) -> tl.tensor:
     return (((x ^ (x >> 15)) * 0x297A2D39) >> 16).to(tl.int32)
 
 
-@kernel
+@triton.jit
+def _store_threshold(out: tl.tensor, largest: tl.tensor, wanted: tl.tensor) -> None:
+    """`wanted` is k, or k + 1 if a bin may hold a query's own row and must not count."""
+    tl.store(out, from_order(kth_largest(to_order(largest), wanted), tl.float32))
+
+
+@Kernel
 def bins_kernel(
-    job: Tensors,
+    spans: tl.tensor,
+    pair_mask: Mask,
     operands: Operands,
     bins: tl.tensor,
+    thresholds: tl.tensor,
+    wanted: Size,
     stride: Size,
     start: Index,
     padded: Index,
@@ -109,11 +138,13 @@ def bins_kernel(
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    queries = locate(job.spans, start, padded, s, m, ROWS)
+    queries = locate(spans, start, padded, s, m, ROWS)
     features = _load_rows(operands.queries, queries.local, width, DEPTH)
     extras = _load_rows(operands.query_extras + EXTRA, queries.local, 2 * EXTRA, EXTRA)
     first_key, places = queries.head // group * key_rows, tl.arange(0, COLS)
-    first_tile, last_tile = _tiles(job, queries, m, COLS * stride)
+    low, high = _keys_seen(spans, queries, m)
+    stride = tl.maximum(tl.minimum(stride, (high - low) // (16 * wanted)), 1)  # for short spans
+    first_tile, last_tile = low // (COLS * stride) + tl.program_id(1), tl.cdiv(high, COLS * stride)
     largest = tl.full((ROWS, COLS), -float("inf"), tl.float32)
     for tile in range(first_tile, last_tile, tl.num_programs(1)):
         # One key from each run of `stride`. Which key, and its bin, must follow no pattern that
@@ -123,21 +154,24 @@ def bins_kernel(
         skipped = tile * COLS * stride
         base, keys = first_key + skipped, cols - skipped
         lower = _bounds(operands, queries.local, features, extras, base, keys, width, WHOLE)
-        if job.spans is not None:
+        if spans is not None:
             lower = tl.where(within(queries, cols[None, :]), lower, -float("inf"))
+        if pair_mask is not None:
+            lower = _masked(lower, pair_mask, operands, queries, cols[None, :], m, -1)
         largest = tl.maximum(largest, lower)
-    at = (queries.local * tl.num_programs(1) + tl.program_id(1)) * COLS
-    tl.store(bins + at[:, None] + places[None, :], largest)
+    if bins is None:
+        _store_threshold(thresholds + queries.local, largest, wanted)
+    else:
+        at = (queries.local * tl.num_programs(1) + tl.program_id(1)) * COLS
+        tl.store(bins + at[:, None] + places[None, :], largest)
 
 
-@kernel
+@Kernel
 def threshold_kernel(
     bins: tl.tensor,
     thresholds: tl.tensor,
-    counts: tl.tensor,
     length: Size,
-    k: Size,
-    exclude_self: Size,
+    wanted: Size,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
@@ -147,15 +181,7 @@ def threshold_kernel(
         places = first + tl.arange(0, COLS)[None, :]
         at = slots[:, None] * length + places
         largest = tl.maximum(largest, tl.load(bins + at, mask=places < length, other=-float("inf")))
-    # Bisect for the k-th largest, or the next, as one bin may hold the query's own row.
-    orders = to_order(largest)
-    found = tl.full((ROWS,), -(2**31), tl.int32)
-    for bit in range(32):
-        trial = found + (tl.full((), 1, tl.int32) << (31 - bit))
-        enough = tl.sum((orders >= trial[:, None]).to(tl.int32), 1) >= k + exclude_self
-        found = tl.where(enough, trial, found)
-    tl.store(thresholds + slots, from_order(found, tl.float32))
-    tl.store(counts + slots, 0)
+    _store_threshold(thresholds + slots, largest, wanted)
 
 
 @triton.jit
@@ -205,9 +231,10 @@ def _store_in_place(pointers: tl.tensor, words: tl.tensor, mask: tl.tensor) -> N
         )
 
 
-@kernel
+@Kernel
 def hits_kernel(
-    job: Tensors,
+    spans: tl.tensor,
+    pair_mask: Mask,
     operands: Operands,
     thresholds: tl.tensor,
     hits: Hits,
@@ -231,171 +258,110 @@ def hits_kernel(
     columns, threads = tl.arange(0, COLS), tl.arange(0, 4)[None, :]
     order = (columns >> 1 & 3) * BITS + (columns >> 3) * 2 + (columns & 1)
 
-    queries = locate(job.spans, start, padded, s, m, ROWS)
+    queries = locate(spans, start, padded, s, m, ROWS)
     features = _load_rows(operands.queries, queries.local, width, DEPTH)
     extras = _load_rows(operands.query_extras, queries.local, 2 * EXTRA, EXTRA)
     threshold = tl.load(thresholds + queries.local, mask=queries.live, other=float("inf"))
-    first_key = queries.head // group * key_rows
-    first_tile, last_tile = _tiles(job, queries, m, COLS)
-    own = queries.local * tl.num_programs(1) + tl.program_id(1)
-    lists = hits.words + own[:, None] * capacity
+    floor = -(2.0**91) * tl.load(operands.units + 2 * queries.local)
+    threshold = tl.maximum(threshold, floor)  # a row with few eligible keys marks no masked one
+    first_key, splits = queries.head // group * key_rows, tl.num_programs(1)
+    low, high = _keys_seen(spans, queries, m)
+    lists = hits.words + queries.local[:, None] * capacity * splits + tl.program_id(1)
     count = tl.zeros((ROWS, 1), tl.int32)
-    for tile in range(first_tile, last_tile, tl.num_programs(1)):
+    for tile in range(low // COLS + tl.program_id(1), tl.cdiv(high, COLS), splits):
         base = first_key + tile * COLS
         upper = _bounds(operands, queries.local, features, extras, base, order, width, WHOLE)
+        if pair_mask is not None:
+            keys = tile * COLS + order[None, :]
+            upper = _masked(upper, pair_mask, operands, queries, keys, m, 1)
         bits = _pack(upper >= threshold[:, None])
         cols = tile * COLS + threads * BITS
-        if job.spans is not None:
+        if spans is not None:
             bits &= _bits_below(queries.last[:, None] - cols)
             bits &= ~_bits_below(queries.first[:, None] - cols)
         # Nibble t of this sum counts the threads before t that have a hit, and nibble 4 all four.
         before = tl.sum(tl.where(bits != 0, 0x11110 << (4 * threads), 0), 1, keep_dims=True)
         place = count + (before >> (4 * threads) & 15)
         word = cols.to(tl.int64) << 32 | bits.to(tl.uint32).to(tl.int64)
-        _store_in_place(lists + place, word, (bits != 0) & (place < capacity))
+        _store_in_place(lists + place * splits, word, (bits != 0) & (place < capacity))
         count += before >> 16 & 15
-    tl.store(hits.counts + own[:, None], count)
-
-
-@kernel
-def expand_kernel(
-    job: Tensors,
-    hits: Hits,
-    lists: Lists,
-    counts: tl.tensor,
-    capacity: Size,
-    start: Index,
-    padded: Index,
-    s: Index,
-    m: Size,
-    exclude_self: Size,
-    ROWS: tl.constexpr,
-    COLS: tl.constexpr,
-) -> None:
-    queries = locate(job.spans, start, padded, s, m, ROWS)
-    own = queries.local * tl.num_programs(1) + tl.program_id(1)
-    length = tl.load(hits.counts + own)
-    tl.atomic_add(counts + queries.local, capacity + 1, mask=length > capacity, sem="relaxed")
-    length = tl.where(length > capacity, 0, length)
-    counters = tl.broadcast_to((counts + queries.local)[:, None], (ROWS, COLS))
-    for first in range(0, tl.max(length), COLS):
-        places = first + tl.arange(0, COLS)[None, :]
-        at = own[:, None] * capacity + places
-        words = tl.load(hits.words + at, mask=places < length[:, None], other=0)
-        bits, first_cols = words & 0xFFFFFFFF, (words >> 32).to(tl.int32)
-        while tl.max(bits) != 0:
-            lowest = bits & -bits
-            bits -= lowest
-            cols = first_cols + (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
-            wanted = (lowest != 0) & eligible(queries, cols, exclude_self)
-            # The list's order varies from run to run; what `merge` makes of it does not.
-            place = tl.atomic_add(counters, 1, mask=wanted, sem="relaxed")
-            to = lists.cols + queries.local[:, None] * capacity + place
-            tl.store(to, cols, mask=wanted & (place < capacity))
-
-
-@kernel
-def rescore_kernel(
-    job: Tensors,
-    lists: Lists,
-    counts: tl.tensor,
-    capacity: Size,
-    start: Index,
-    padded: Index,
-    s: Index,
-    m: Size,
-    d: tl.tensor,
-    group: Index,
-    PAIR: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    EVEN: tl.constexpr,
-) -> None:
-    queries = locate(None, start, padded, s, m, ROWS)
-    length = tl.load(counts + queries.local)
-    length = tl.where(length > capacity, 0, length)
-    query_rows = (job.query + queries.at * d)[:, None]
-    for first in range(0, tl.max(length), COLS):
-        places = first + tl.arange(0, COLS)[None, :]
-        at, held = queries.local[:, None] * capacity + places, places < length[:, None]
-        keys = queries.head // group * m + tl.load(lists.cols + at, mask=held, other=0)
-        ranks = tl.zeros((ROWS, COLS), tl.float32)
-        ranks = add_pairs(ranks, query_rows, job.key + keys * d, None, d, PAIR, DEPTH, EVEN)
-        if job.key_bias is not None:
-            ranks += tl.load(job.key_bias + keys)
-        tl.store(lists.orders + at, to_order(ranks), mask=held)
+    tl.store(hits.counts + queries.local[:, None] * splits + tl.program_id(1), count)
 
 
 def can_screen(selection: Selection) -> bool:
     """Whether tensor cores can bound these ranks."""
     query = selection.query
-    bounded = selection.pair in ("dot", "l2") and selection.mask is None
     fits = 0 < query.shape[-1] <= MAX_FEATURES and selection.k <= MAX_KEPT
-    return bounded and fits and query.dtype != torch.float64
+    return selection.pair in ("dot", "l2") and fits and query.dtype != torch.float64
 
 
-def _multiply(job: Job, function: Any, chunk: range, tile: Tile, splits: int) -> None:
+def _multiply(job: Job, kernel: Kernel, chunk: range, tile: Tile, splits: int) -> None:
     """Launches either pass. Queries stay in shared memory if one step holds them whole."""
     width = job.args["width"]
     whole = width <= tile.depth
     tile = tile._replace(depth=width) if whole else tile._replace(depth=64, stages=3)
-    job.launch(function, chunk, tile, splits, WHOLE=whole)
+    job.launch(kernel, chunk, tile, splits, WHOLE=whole)
 
 
 class Screen:
     """The sizes and scratch memory that a job's chunks share."""
 
     def __init__(self, job: Job) -> None:
-        self.job, tuning = job, job.tuning
-        job.tile_by(max(tuning.bins.rows, tuning.hits.rows))
+        self.job, tuning, mask = job, job.tuning, job.args["mask"]
+        key_mask, pair_mask = (mask, None) if masks_keys_only(job.selection) else (None, mask)
+        narrow = width_of(job.d) <= tuning.narrow_hits.depth
+        self.bins, self.marks = tuning.bins, tuning.narrow_hits if narrow else tuning.hits
+        if pair_mask is not None:
+            self.bins = self.marks = tuning.masked
+        job.tile_by(max(self.bins.rows, self.marks.rows))
         wanted = job.k + job.selection.exclude_self
         # Sampling one key in r shortens the first pass r times, and leaves about k·r candidates.
         # The limits keep the lists of a whole wave within the workspace.
-        cheapest = round(sqrt(job.m / (tuning.sample_cost * wanted)))
-        self.stride = max(1, min(cheapest, 8, 192 // job.k))
-        self.capacity = round_up(max(tuning.spare_candidates, 4 * job.k * self.stride), 16)
-        self.bin_count = max(power_of_two(4 * job.k), 2 * tuning.bins.cols)
-        self.bin_splits = max(job.splits(tuning.bins.rows), cdiv(4 * job.k, tuning.bins.cols))
-        self.hit_splits = job.splits(tuning.hits.rows)
-        bins = self.bin_splits * tuning.bins.cols
-        own = 4 * bins + 8 * (self.capacity + 1) * (self.hit_splits + 1)
+        cheapest = round(sqrt(job.span / (tuning.sample_cost * wanted)))
+        stride = max(1, min(cheapest, 8, 192 // job.k))
+        capacity = round_up(max(tuning.spare_words, 4 * job.k * stride), 16)
+        self.hit_splits, self.bin_splits = job.splits(self.marks.rows), 1
+        # Alone, a program's bins leave about 1.15k candidates at four bins a key, and 1.4k at two.
+        if 2 * job.k > self.bins.cols or 2 * job.slots < tuning.processors * self.bins.rows:
+            self.bin_splits = max(job.splits(self.bins.rows), cdiv(4 * job.k, self.bins.cols))
+        bins = self.bin_splits * self.bins.cols * (self.bin_splits > 1)
+        own = 4 * bins + 8 * (capacity + job.k + 2) * self.hit_splits
         self.size = size = job.chunk_size(own + bytes_per_slot(job))
 
-        prepare_keys(job, size)
-        words = job.scratch(torch.int64, size, self.hit_splits, self.capacity)
-        self.lists = Lists.new(job, size, self.capacity)
-        self.counts = job.scratch(torch.int32, size)
+        prepare_keys(job, size, key_mask)
+        words = job.scratch(torch.int64, size, capacity, self.hit_splits)
+        self.hits = Hits(words, job.scratch(torch.int32, size, self.hit_splits))
         job.args |= {
-            "bins": job.scratch(torch.float32, size, bins),
+            "pair_mask": pair_mask,
+            "bins": job.scratch(torch.float32, size, bins) if bins else None,
             "length": bins,
             "thresholds": job.scratch(torch.float32, size),
-            "hits": Hits(words, job.scratch(torch.int32, size, self.hit_splits)),
-            "lists": self.lists,
-            "counts": self.counts,
-            "capacity": self.capacity,
-            "stride": self.stride,
+            "hits": self.hits,
+            "capacity": capacity,
+            "wanted": wanted,
+            "stride": stride,
         }
 
-    def find_candidates(self, chunk: range) -> Tensor:
-        """Fills the lists, and returns how many candidates each query has, or more than fit."""
-        job, tuning = self.job, self.job.tuning
+    def mark_candidates(self, chunk: range) -> None:
+        """Fills `hits`."""
+        job = self.job
         prepare_queries(job, chunk)
-        _multiply(job, bins_kernel, chunk, tuning.bins, self.bin_splits)
-        job.launch(threshold_kernel, chunk, tuning.threshold._replace(cols=self.bin_count))
-        _multiply(job, hits_kernel, chunk, tuning.hits, self.hit_splits)
-        job.launch(expand_kernel, chunk, tuning.expand, self.hit_splits)
-        job.launch(rescore_kernel, chunk, tuning.rescore.narrowed(job.d))
-        return self.counts
+        _multiply(job, bins_kernel, chunk, self.bins, self.bin_splits)
+        if self.bin_splits > 1:
+            cols = max(power_of_two(4 * job.k), 2 * self.bins.cols)
+            job.launch(threshold_kernel, chunk, job.tuning.threshold._replace(cols=cols))
+        _multiply(job, hits_kernel, chunk, self.marks, self.hit_splits)
 
 
 def screen_in_two_passes(job: Job) -> None:
-    screen = Screen(job)
-    # Few queries overflow their lists, so the exact scan shares each one's keys among many
-    # programs. Programs with nothing to do cost time too, so there are at most 16 waves of them.
-    affordable = 32 * job.tuning.processors * tile_of(job).rows // screen.size
-    splits = max(1, min(screen.capacity // job.k, job.m // job.tuning.split_keys, affordable, 16))
+    screen, rows = Screen(job), tile_of(job).rows
+    segments, programs = screen.size // ALIGNMENT.value, screen.size // rows * screen.hit_splits
+    counters = job.scratch(torch.int32, round_up(segments, 4) + programs)
+    queue = Queue(job.scratch(torch.int32, screen.size), counters)
+    lists = Lists.new(job, counters[-programs:], rows)
+    most_splits = max(1, min(job.m // job.tuning.split_keys, 128))
     for chunk in job.chunks(screen.size):
-        counts = screen.find_candidates(chunk)
-        scan(job, chunk, screen.lists, splits, counts, screen.capacity)
-        merge(job, chunk, screen.lists, splits * job.k, counts)
+        counters.zero_()
+        screen.mark_candidates(chunk)
+        finish(job, chunk, screen.hits, queue)
+        scan(job, chunk, screen.hit_splits, lists=lists, queue=queue, most_splits=most_splits)

@@ -214,6 +214,14 @@ float half_to_float(uint16_t bits) {
   return __uint_as_float(sign | rest) * 0x1p112f;
 }
 
+uint16_t float_to_half(float value) {
+  const uint16_t sign = __float_as_uint(value) >> 31 << 15;
+  if (!(std::abs(value) < 65520)) return sign | (value != value ? 0x7e00 : 0x7c00);
+  const int exponent = max(std::ilogb(value), -14);  // that of subnormals and of zero too
+  const int units = static_cast<int>(std::nearbyint(std::ldexp(std::abs(value), 10 - exponent)));
+  return sign | (((exponent + 14) << 10) + units);
+}
+
 void copy_async(void* to, const void* from) {
   require_shared_chunk(to);
   require(reinterpret_cast<uintptr_t>(from) % 16 == 0, "misaligned global memory");
@@ -291,4 +299,8 @@ void run_grid(dim3 grid, int threads, int shared_bytes, const std::function<void
 // Each returns an error's message, or null.
 extern "C" const char* gsl_screen(PyObject* fields) { return call(gsl::cuda::screen, fields); }
 
-extern "C" const char* gsl_edge_sum(PyObject* fields) { return call(gsl::cuda::edge_sum, fields); }
+extern "C" const char* gsl_attend(PyObject* fields) { return call(gsl::cuda::attend, fields); }
+
+extern "C" const char* gsl_gradients(PyObject* fields) {
+  return call(gsl::cuda::gradients, fields);
+}

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ..csr import Panel, Rows, panel_products
-from ..pairs import add_pairs
+from ..pairs import add_pairs, multiply_rows
 from .window import Window, edges_in
 
 
@@ -40,6 +40,22 @@ def pair(
     total = tl.zeros(window.live.shape, window.zero.dtype)
     queries, keys = query + window.rows * d, key + window.cols * d
     return add_pairs(total, queries, keys, weight, d, PAIR, DEPTH, EVEN)
+
+
+@triton.jit
+def dot(
+    window: Window,
+    query: tl.tensor,
+    columns: tl.tensor,
+    pitch: tl.tensor,
+    d: tl.tensor,
+    DEPTH: tl.constexpr,
+    EVEN: tl.constexpr,
+) -> tl.tensor:
+    """`pair` as a matrix product. `columns` is the keys transposed, and padded to whole tiles."""
+    COLS: tl.constexpr = window.cols.shape[0]
+    keys = columns + window.start // COLS * COLS + tl.arange(0, COLS)
+    return multiply_rows(query + window.rows * d, keys, pitch.to(tl.int64), d, DEPTH, EVEN)
 
 
 @triton.jit

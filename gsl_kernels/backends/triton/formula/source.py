@@ -10,7 +10,7 @@ from typing import Any
 
 import triton.language as tl
 
-from ..launch import Index, kernel
+from ..launch import Index, Kernel, roomy_kernel
 from . import entries, outputs
 from .window import band_of, window_of
 
@@ -29,7 +29,7 @@ Call = tuple[str, tuple[int, ...], list[Any]]
 """A step: its function in `entries` or `outputs`, its args and its operands."""
 
 
-def kernel_for(calls: list[Call]) -> tuple[Any, dict[str, Any]]:
+def kernel_for(calls: list[Call]) -> tuple[Kernel, dict[str, Any]]:
     """The kernel, and its arguments: the operands, but for each `tl.constexpr`, which it holds."""
     arguments, steps = dict[str, Any](), []
     for function, args, operands in calls:
@@ -46,7 +46,7 @@ def kernel_for(calls: list[Call]) -> tuple[Any, dict[str, Any]]:
 
 
 @cache
-def _compile(steps: tuple[Any, ...], floats: tuple[bool, ...]) -> Any:
+def _compile(steps: tuple[Any, ...], floats: tuple[bool, ...]) -> Kernel:
     lines = []
     for i, (function, args, operands) in enumerate(steps):
         prefix = f"v{i} = entries" if hasattr(entries, function) else "outputs"
@@ -59,4 +59,4 @@ def _compile(steps: tuple[Any, ...], floats: tuple[bool, ...]) -> Any:
     scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "Index": Index}
     scope |= {"entries": entries, "outputs": outputs, "band_of": band_of, "window_of": window_of}
     exec(compile(source, name, "exec"), scope)
-    return kernel(scope["sweep_kernel"])
+    return roomy_kernel(scope["sweep_kernel"])

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cassert>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -51,6 +52,7 @@ namespace gsl::cuda {
 
 void* shared_memory();
 float half_to_float(uint16_t bits);
+uint16_t float_to_half(float value);
 void copy_async(void* to, const void* from);
 void commit_copies();
 void wait_copies(int pending);
@@ -69,7 +71,7 @@ void multiply(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 }
 
 template <class Job>
-void launch(const char*, void (*kernel)(Job), dim3 grid, int threads, int shared_bytes,
+void launch(const char*, void (*kernel)(Job), dim3 grid, int threads, int shared_bytes, Stream,
             const Job& job) {
   run_grid(grid, threads, shared_bytes, [&] { kernel(job); });
 }

@@ -1,0 +1,89 @@
+"""Each query's range of keys, in one launch."""
+
+from functools import partial
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..contracts import SpansJob, note_mean_span
+from .csr import Extent, search
+from .job import contiguous
+from .launch import Index, Kernel, cdiv
+from .tuning import tuning_for
+
+
+@triton.jit
+def _check(ptr: tl.tensor, length: Index, rows: Index, ROWS: tl.constexpr) -> None:
+    """The programs share out the entries."""
+    for first in range(tl.program_id(0) * ROWS, length, tl.num_programs(0) * ROWS):
+        at = tl.minimum(first + tl.arange(0, ROWS), length - 1)
+        bound, last = tl.load(ptr + at).to(tl.int64), at == length - 1
+        following = tl.load(ptr + at + 1, mask=~last, other=0)
+        valid = tl.where(last, bound == rows, bound <= following) & ((at > 0) | (bound == 0))
+        tl.device_assert(valid, "ptr and key_ptr must be sorted and run from 0 to their rows")
+
+
+@triton.jit
+def _below(values: tl.tensor, length: Index, target: tl.tensor) -> tl.tensor:
+    """How many of the sorted values are below each target."""
+    return search(values, Extent(tl.zeros_like(target), length, length), target)
+
+
+@partial(Kernel, debug=True)  # or the assertion is left out
+def spans_kernel(
+    out: tl.tensor,
+    rows: tl.tensor,
+    batch: tl.tensor,
+    ptr: tl.tensor,
+    key_batch: tl.tensor,
+    key_ptr: tl.tensor,
+    s: Index,
+    n: Index,
+    m: Index,
+    bounds: Index,
+    key_bounds: Index,
+    causal_offset: Index,
+    CAUSAL: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    row = tl.minimum(at, s - 1)
+    if rows is not None:
+        row = tl.load(rows + row)
+    first, last = tl.zeros_like(row), tl.zeros_like(row) + m
+    if batch is not None:
+        graph = tl.load(batch + row).to(tl.int64)
+    if ptr is not None:
+        _check(ptr, bounds, n, ROWS)
+        graph = _below(ptr + 1, bounds - 1, row + 1)
+    if key_batch is not None:
+        first, last = _below(key_batch, m, graph), _below(key_batch, m, graph + 1)
+    if key_ptr is not None:
+        _check(key_ptr, key_bounds, m, ROWS)
+        first = tl.load(key_ptr + tl.minimum(tl.maximum(graph, 0), key_bounds - 1)).to(tl.int64)
+        last = tl.load(key_ptr + tl.minimum(tl.maximum(graph + 1, 0), key_bounds - 1)).to(tl.int64)
+        first, last = tl.minimum(tl.maximum(first, 0), m), tl.minimum(last, m)
+    if CAUSAL:
+        last = tl.minimum(last, row + 1 + causal_offset)
+    tl.store(out + at, row, mask=at < s)
+    tl.store(out + s + at, first, mask=at < s)
+    tl.store(out + s + s + at, tl.maximum(first, last), mask=at < s)
+
+
+def key_spans(job: SpansJob) -> Tensor:
+    s, tile = job.n if job.rows is None else job.rows.shape[0], tuning_for(job.device).spans
+    out = torch.empty((3, s), dtype=torch.int64, device=job.device)
+    names = "rows", "batch", "ptr", "key_batch", "key_ptr"
+    bounds, key_bounds = (0 if x is None else x.shape[0] for x in (job.ptr, job.key_ptr))
+    args = {
+        **dict(zip(names, contiguous(*(getattr(job, name) for name in names)), strict=True)),
+        **{"out": out, "s": s, "n": job.n, "m": job.m, "bounds": bounds, "key_bounds": key_bounds},
+        **{"causal_offset": job.causal_offset, "CAUSAL": job.causal, **tile.options()},
+    }
+    spans_kernel.launch((cdiv(s, tile.rows), 1), job.device, args)
+    keys = job.m // max(bounds - 1, key_bounds - 1, 1)  # as if the graphs were of one size
+    if job.causal:
+        keys = max(min(keys, job.causal_offset + min(job.n, keys) // 2), 0)
+    return note_mean_span(out, keys)

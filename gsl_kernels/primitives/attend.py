@@ -1,0 +1,100 @@
+"""Attend: select, then sum the kept values under their softmax. A GPU does both in one kernel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends import resolve
+from ..backends.contracts import Edges, EdgeSumJob, Selection
+from ..backends.dtypes import cast
+from .checks import check_key_count
+from .edges import aggregate, edge_pairs
+from .indices import check_ptr, key_spans
+from .registration import Gradients, Saves, operator
+from .select import PER_HEAD, check_scale, fused_gradient, like_select, select_gradient, select_job
+
+
+def run_attention(
+    job: Selection, value: Tensor, dtype: torch.dtype, backend: str
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The output, `[..., s, d_v]` of `dtype`, and then the results of `run_selection`.
+
+    The job's features are dense, and it asks for the softmax.
+    """
+    arguments: Any = (*job[:13], value, dtype, job.ptr, backend)
+    return attend(*arguments)
+
+
+def _like_attend(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    value, dtype = args[13:15]
+    values, indices, weights = like_select(*args[:13], True)
+    out = value.new_empty((*values.shape[:-1], value.shape[-1]), dtype=dtype)
+    return out, values, indices, weights
+
+
+_SAVED: Saves = {
+    "values": lambda call, output: None if call.slope == 1 else output[1],
+    "indices": lambda call, output: output[2],
+    "weights": lambda call, output: output[3],
+}
+
+
+def _gradient(call: Any, grad_out: Any, grad: Any, _: None, grad_weights: Any) -> Gradients:
+    if found := fused_gradient(call, grad, grad_weights, grad_out):
+        return found
+    found, edges, backend = {}, Edges(None, call.indices), call.backend
+    if grad_out is not None:
+        grad_out = cast(grad_out, call.weights.dtype)
+        if "value" in call.needs:
+            rows = call.value.shape[:-1]
+            found["value"] = aggregate(call.weights, grad_out, edges, rows, backend, True)
+        if call.needs != {"value"}:
+            own = edge_pairs("dot", grad_out, call.value, None, *edges, backend)
+            grad_weights = own if grad_weights is None else grad_weights + own
+    return found | select_gradient(call, grad, grad_weights)
+
+
+@operator(_like_attend, (*PER_HEAD, "value"), _gradient, _SAVED)
+def attend(
+    pair: str,
+    query: Tensor,
+    key: Tensor,
+    weight: Tensor | None,
+    query_bias: Tensor | None,
+    key_bias: Tensor | None,
+    row_scale: Tensor | None,
+    mask: Tensor | None,
+    spans: Tensor | None,
+    scale: float,
+    slope: float,
+    exclude_self: bool,
+    k: int,
+    value: Tensor,
+    dtype: torch.dtype,
+    ptr: Tensor | None,
+    backend: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    m, kernels = key.shape[-2], resolve(backend, query.device)
+    empty = m == 0 or (not query.numel() and 0 in query.shape[:-1])
+    fused: Any = kernels if hasattr(kernels, "attend") and not empty else None
+    if ptr is not None and not fused:
+        spans, ptr = key_spans(ptr, m, m, None, None, ptr, None, ptr, False, 0, backend), None
+    job = Selection(
+        *(pair, query, key, weight, query_bias, key_bias, row_scale, mask, spans),
+        *(scale, slope, exclude_self, min(k, m), True),
+        ptr=ptr,
+    )
+    if fused:
+        check_key_count(m)
+        check_scale(row_scale)
+        if ptr is not None and fused.runs_on_host():
+            check_ptr("ptr", ptr, m)
+        out, values, indices, weights = fused.attend(job, value, dtype)
+    else:
+        out, (values, indices, weights, _) = None, select_job(job, backend)
+    if out is None:
+        shape = [*indices.shape[:-1], value.shape[-1]]
+        sums = EdgeSumJob("copy", weights, value, None, Edges(None, indices), False, shape)
+        out = weights.new_zeros(shape) if empty or not shape[-1] else kernels.edge_sum(sums)
+    return cast(out, dtype), values, indices, weights
