@@ -115,7 +115,7 @@ class GradientJob(NamedTuple):
         """The length and dtype of the gradients of `key` and `value`, end to end."""
         if self.value is None:
             return self.key.numel(), self.key.dtype
-        dtype = torch.promote_types(self.key.dtype, self.value.dtype)
+        dtype = self.key.dtype if self.key.dtype == self.value.dtype else torch.float32
         return self.key.numel() + self.value.numel(), dtype
 
 
@@ -209,7 +209,7 @@ def mean_span(job: Selection) -> int:
 
 def heads(x: Tensor) -> int:
     """The number of matrices in `x`, which is `[..., rows, features]`."""
-    return prod(x.shape[:-2])
+    return 1 if x.dim() == 2 else prod(x.shape[:-2])
 
 
 def mask_layout(mask: Tensor, query: Tensor) -> tuple[Tensor, int, int]:

@@ -19,6 +19,7 @@ from .triton.job import Job
 from .triton.operands import EXTRA, bytes_per_slot, prepare_keys, prepare_queries
 from .triton.routes import route_of
 from .triton.screen import can_screen
+from .triton.spans import with_spans
 from .triton.tuning import tuning_for
 
 __all__ = ["edge_pairs", "edge_sum", "key_spans", "sparse_products", "sweep"]  # Triton's, unchanged
@@ -84,7 +85,7 @@ def attend(selection: Selection, value: Tensor | None, dtype: torch.dtype | None
             alike = value is not None and value.dtype == dtype == query.dtype
             return _step_in_one_launch(Job(selection, value if alike else None, dtype))
         if query.shape[-1] <= MAX_SCREENED_FEATURES and route_of(selection) == "screen":
-            return _screen_in_one_pass(Job(triton.with_spans(selection)))
+            return _screen_in_one_pass(Job(with_spans(selection)))
     return triton.attend(selection, value, dtype)
 
 

@@ -123,6 +123,7 @@ CASES = {
     "padded attention": functools.partial(attention, mask=(torch.bfloat16, "keys")),
     "masked attention": functools.partial(attention, mask=(torch.float32, "pairs")),
     "small graphs": functools.partial(attention, torch.float32, (), 3840, k=8, graphs=128),
+    "large graphs": functools.partial(attention, heads=(), n=50_000, graphs=100),
     "long lists": functools.partial(attention, torch.float32, (2,), 2048, 128, k=128),
     "decoding": functools.partial(select, "dot", torch.bfloat16, 128, 16, n=1),
     "many features": functools.partial(select, "l2", torch.float32, 4096, 16, n=500, m=500),
@@ -208,8 +209,10 @@ def test_a_padding_mask_runs_the_same_machine_code_on_tensor_cores():
     assert plain == padded and len(plain) == 2
 
 
-def test_a_ptr_is_checked_on_the_device():
-    assert "__assertfail" in compile_case("small graphs", 90)[0].ptx
+@pytest.mark.parametrize("case", ["small graphs", "large graphs"])
+def test_a_ptr_is_checked_on_the_device(case):
+    first, *others = compile_case(case, 90)
+    assert "__assertfail" in first.ptx and not any("__assertfail" in x.ptx for x in others)
 
 
 @triton.jit
@@ -241,8 +244,8 @@ def test_a_kept_kernel_is_the_one_that_triton_would_choose():
         first = [step(x) for x in (aligned, shifted)]
         with mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError):
             assert [step(x) for x in (aligned, shifted)] == first
-    assert [name for name, *_ in first[0]] == ["spans_kernel", "scan_kernel", "gradients_kernel"]
-    assert [a == b for a, b in zip(*first, strict=True)] == [True, False, False]
+    assert [name for name, *_ in first[0]] == ["scan_kernel", "gradients_kernel"]
+    assert [a == b for a, b in zip(*first, strict=True)] == [False, False]
 
 
 OTHER_SIZES = {

@@ -65,7 +65,7 @@ def test_a_step_on_small_graphs(ops, launched, score, dtype, tolerance):
     out = reference.topk_attention(*inputs, 6, batch=BATCH, **options)
     want = out.to(dtype), *torch.autograd.grad(out, inputs, grad.double())
     assert_close(got, want, rtol=tolerance, atol=tolerance)
-    assert launched == ["spans_kernel", "scan_kernel", "gradients_kernel"] * (ops.name != "cuda")
+    assert launched == ["scan_kernel", "gradients_kernel"] * (ops.name != "cuda")
 
 
 @backends

@@ -46,7 +46,7 @@ def test_causal_attention_takes_few_launches(dtype):
 @pytest.mark.parametrize("count", [128, 4096])
 def test_small_graphs_take_few_launches(count, dtype):
     names = step(30 * count, 64, dtype=dtype, k=8, ptr=sizes(count, 30))
-    assert tritons(names) == ["spans_kernel", "scan_kernel", "gradients_kernel"]
+    assert tritons(names) == ["scan_kernel", "gradients_kernel"]
     assert len(names) <= 5
 
 

@@ -109,7 +109,7 @@ def test_some_rows_overflow_and_the_rest_do_not(monkeypatch, target, every):
     query, key = torch.randint(-9, 10, (2, 300, 4)).float(), torch.randint(-9, 10, (600, 4)).float()
     query[:, 7::every] = key[1::2] = 20
     queues, scan = [], screen.scan
-    monkeypatch.setattr(screen, "scan", lambda *a, **b: (queues.append(b["queue"]), scan(*a, **b)))
+    monkeypatch.setattr(screen, "scan", lambda *args: (queues.append(args[-1]), scan(*args)))
     with running(target.backend, eager=True, spare_words=0, sample_cost=1000, processors=1):
         check_same_as_reference(target, query, key, 3, score="l2", exclude_self=True)
         queued = [int(queue.lengths[:12].sum()) for queue in queues]

@@ -4,7 +4,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ..contracts import Attended, Selected, Selection, SpansJob
+from ..contracts import Attended, Selected, Selection
 from .additive import rank_keys_once
 from .csr import sparse_products
 from .edges import edge_pairs, edge_sum
@@ -16,7 +16,7 @@ from .products import sift_products
 from .routes import route_of
 from .scan import scan_exactly
 from .screen import screen_in_two_passes
-from .spans import key_spans
+from .spans import key_spans, with_spans
 
 __all__ = [
     "attend",
@@ -45,18 +45,10 @@ def runs_on_host() -> bool:
     return bool(INTERPRETED)
 
 
-def with_spans(selection: Selection) -> Selection:
-    """The same selection, with spans in place of its `ptr`."""
-    if (ptr := selection.ptr) is None:
-        return selection
-    n = selection.key.shape[-2]
-    spans = key_spans(SpansJob(ptr.device, n, n, ptr=ptr, key_ptr=ptr))
-    return selection._replace(spans=spans, ptr=None)
-
-
 def attend(selection: Selection, value: Tensor | None, dtype: torch.dtype | None) -> Attended:
-    selection = with_spans(selection)
     route = route_of(selection)
+    if route != "scan":  # which reads `ptr` itself
+        selection = with_spans(selection)
     if route == "additive":
         return None, *rank_keys_once(selection)
     job = Job(selection, value, dtype)

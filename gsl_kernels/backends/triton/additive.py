@@ -22,10 +22,11 @@ def _shared_lists(ranking: Selection) -> list[Tensor]:
         scan_exactly(job)
         return [x.expand(*query.shape[:-1], -1) for x in (job.tensors.scores, job.tensors.indices)]
     job = Job(ranking)
-    job.tile_by(tile_of(job).rows)
+    tile = tile_of(job)
+    job.tile_by(tile.rows)
     leads = torch.ones((job.heads, job.args["padded"]), dtype=torch.int32, device=job.device)
     leads[:, 1 : job.s] = (spans[1:, 1:] != spans[1:, :-1]).any(0)
-    scan(job, range(job.slots), flags=leads)
+    scan(job, range(job.slots), tile, flags=leads)
     runs = leads[0, : job.s].cumsum(0)
     leader = torch.searchsorted(runs, runs)
     return [x.index_select(-2, leader) for x in (job.tensors.scores, job.tensors.indices)]

@@ -4,6 +4,7 @@ On listed edges, each entry of the query is looked up in the key's row. On tiles
 are first spread into a `Panel`, so that one entry of a query meets a whole block of keys.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..csr import CSR
-from .launch import Index, cdiv, roomy_kernel
+from .launch import ROOMY, Index, Kernel, cdiv
 from .tuning import tuning_for
 
 
@@ -137,7 +138,7 @@ def panel_products(
     return total + nans[:, None]
 
 
-@roomy_kernel
+@partial(Kernel, **ROOMY)
 def csr_pairs_kernel(
     out: tl.tensor,
     query: Rows,
@@ -163,7 +164,7 @@ def csr_pairs_kernel(
     tl.store(out + edges, tl.sum(total, 1), mask=edges < count)
 
 
-@roomy_kernel
+@partial(Kernel, **ROOMY)
 def csr_sums_kernel(
     out: tl.tensor,
     features: tl.tensor,

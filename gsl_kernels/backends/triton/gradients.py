@@ -4,6 +4,10 @@ A program reads each kept row of `value` and of `key` once. It writes its querie
 adds to those of the keys and values atomically.
 """
 
+from functools import cache
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,7 +17,7 @@ from ..dtypes import accumulator, cast
 from .job import contiguous
 from .launch import Index, Kernel, Size, cdiv, power_of_two
 from .pairs import load_features, store_features
-from .tuning import tuning_for
+from .tuning import Tile, tuning_for
 
 
 @triton.jit
@@ -88,24 +92,28 @@ def gradients_kernel(
         _add_to_rows(joint + kept, grad * for_key, real, start, d)
 
 
+@cache
+def _options(tile: Tile, gathered: int, k: int, d: int, itemsize: int) -> dict[str, Any]:
+    """Longer lists take more warps, which keeps each load of a row wide."""
+    cols = power_of_two(k)
+    warps = min(tile.warps * cdiv(cols, 16), 8)
+    room = gathered * 32 * warps * 4 // (itemsize * tile.rows * cols)
+    return tile._replace(cols=cols, depth=min(tile.depth, room), warps=warps).narrowed(d).options()
+
+
 def select_gradients(job: GradientJob) -> tuple[Tensor, Tensor]:
     query, key, value = job.query, job.key, job.key if job.value is None else job.value
-    (size, dtype), tuning = job.joint_like(), tuning_for(query.device)
-    k, (m, d), value_d = job.indices.shape[-1], key.shape[-2:], value.shape[-1]
-    rows, cols, tile = job.indices.numel() // k, power_of_two(k), tuning.gradients
-    joint = query.new_zeros(size, dtype=accumulator(query.dtype))
-    grad_query = query.new_empty(query.shape)
-    # Longer lists take more warps, which keeps each load of a row wide.
-    warps = min(tile.warps * cdiv(cols, 16), 8)
-    room = tuning.gathered * 32 * warps * 4 // (joint.itemsize * tile.rows * cols)
-    tile = tile._replace(cols=cols, depth=min(tile.depth, room), warps=warps)
-    names = "query", "key", "value", "indices", "weights", "grad_out", "grad_values", "grad_weights"
+    (size, dtype), device, key_heads = job.joint_like(), query.device, heads(key)
+    k, (*_, m, d), value_d = job.indices.shape[-1], key.shape, value.shape[-1]
+    rows, tuning = job.indices.numel() // k, tuning_for(device)
+    joint = torch.zeros(size, dtype=accumulator(query.dtype), device=device)
+    grad_query = torch.empty_like(query, memory_format=torch.contiguous_format)
     args = {
-        **dict(zip(names, contiguous(*(getattr(job, name) for name in names)), strict=True)),
-        **{"grad_query": grad_query, "joint": joint, "rows": rows, "keys": heads(key) * m},
-        **{"rows_per_key_head": rows // heads(key), "rows_per_value_head": rows // heads(value)},
+        **dict(zip(job._fields[1:-1], contiguous(*job[1:-1]), strict=True)),  # its tensors
+        **{"grad_query": grad_query, "joint": joint, "rows": rows, "keys": key_heads * m},
+        **{"rows_per_key_head": rows // key_heads, "rows_per_value_head": rows // heads(value)},
         **{"m": m, "k": k, "d": d, "value_d": value_d, "scale": job.scale, "PAIR": job.pair},
-        **tile.narrowed(max(d, value_d)).options(),
+        **_options(tuning.gradients, tuning.gathered, k, max(d, value_d), joint.itemsize),
     }
-    gradients_kernel.launch((cdiv(rows, tile.rows), 1), query.device, args)
+    gradients_kernel.launch((cdiv(rows, tuning.gradients.rows), 1), device, args)
     return grad_query, cast(joint, dtype)

@@ -104,10 +104,12 @@ class Job:
 
         Programs run in *waves* of two on each multiprocessor.
         """
+        if self.span < 2 * self.tuning.split_keys:
+            return 1
         tiles, wave = cdiv(self.slots, rows), 2 * self.tuning.processors
-        most = max(1, min(max(wave // tiles, 3), self.span // self.tuning.split_keys))
+        most = min(max(wave // tiles, 3), self.span // self.tuning.split_keys)
         # The cost is the number of waves times a program's time: its share, plus a fixed part.
-        return min((1, min(2, most), most), key=lambda n: cdiv(tiles * n, wave) * (1 / n + 0.04))
+        return min((1, 2, most), key=lambda n: cdiv(tiles * n, wave) * (1 / n + 0.04))
 
     def chunk_size(self, bytes_per_slot: int) -> int:
         """As many slots as fit the workspace, rounded down to whole waves."""

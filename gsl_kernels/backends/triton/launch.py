@@ -13,6 +13,12 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 _OPTIONS = ("num_warps", "num_stages")
 
+ROOMY = {"maxnreg": 255}
+"""Options for a kernel in which ptxas would spill a few registers to fit one more block."""
+
+ASSERTS = {"debug": True, "sanitize_overflow": False}
+"""Options that keep a kernel's `tl.device_assert`, and add no other check."""
+
 Size = tl.int32
 """Annotates a kernel's argument that varies with the input and is below 2³¹."""
 
@@ -89,11 +95,6 @@ class Kernel:
             return compiled[grid[0], grid[1], 1](*self._values(args))
         options = self._options | {name: args[name] for name in _OPTIONS}
         self._compiled[key] = self.jit[grid](*self._values(args), **options)  # None if interpreted
-
-
-def roomy_kernel(function: Callable[..., None]) -> Kernel:
-    """A `Kernel` with every register, where ptxas would spill a few to fit one more block."""
-    return Kernel(function, maxnreg=255)
 
 
 # Triton's own versions of these are wrapped for use inside kernels, and cost microseconds.

@@ -3,6 +3,7 @@
 It takes any pair, dtype, mask and k, and sparse features, in one launch and without tensor cores.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,11 +22,12 @@ from .best import (
     store_results,
 )
 from .csr import Panel, Rows, panel_products
-from .job import MAX_KEPT, Job, Tensors, eligible, key_range, locate
-from .launch import INTERPRETED, Index, Size, roomy_kernel
+from .job import MAX_KEPT, Job, Queries, Tensors, eligible, key_range, locate
+from .launch import ASSERTS, INTERPRETED, ROOMY, Index, Kernel, Size
 from .masks import Mask
 from .overflow import Queue, Share, dequeue
 from .pairs import add_pairs
+from .spans import check_ptr, graph_of, rows_of_graph
 from .tuning import Tile
 
 
@@ -71,7 +73,7 @@ def _join(
     return awaited, best, best_cols
 
 
-@roomy_kernel
+@partial(Kernel, **ROOMY, **ASSERTS)
 def scan_kernel(
     job: Tensors,
     mask: Mask,
@@ -80,6 +82,8 @@ def scan_kernel(
     lists: Lists,
     queue: Queue,
     flags: tl.tensor,
+    ptr: tl.tensor,
+    bounds: Index,
     most_splits: Size,
     start: Index,
     padded: Index,
@@ -110,6 +114,11 @@ def scan_kernel(
         share = Share(first_program, tl.program_id(1), tl.num_programs(1))
     else:
         queries, share = dequeue(queue, job.spans, most_splits, start, padded, s, m, ROWS)
+    if ptr is not None:
+        check_ptr(ptr, bounds, m, ROWS)
+        first, last = rows_of_graph(ptr, bounds, graph_of(ptr, bounds, queries.origin), m)
+        local, live, head, at, origin, row, _, _ = queries
+        queries = Queries(local, live, head, at, origin, row, first.to(tl.int32), last.to(tl.int32))
     active = queries.live
     if flags is not None:
         active &= tl.load(flags + queries.local) != 0
@@ -175,22 +184,38 @@ def tile_of(job: Job) -> Tile:
     return tile._replace(depth=1) if job.d % 16 else tile
 
 
-def scan(job: Job, chunk: range, splits: int = 1, **args: Any) -> None:
-    """Writes the results of a chunk's queries: all, those with `flags`, or those in a `queue`.
+def scan(
+    job: Job,
+    chunk: range,
+    tile: Tile,
+    splits: int = 1,
+    lists: Lists | None = None,
+    queue: Queue | None = None,
+    flags: Tensor | None = None,
+) -> None:
+    """Writes the results of a chunk's queries: all, those in a `queue`, or those with `flags`.
 
     A queue, or `splits` above 1, needs `lists`.
     """
-    tile = tile_of(job)
-    args = {"lists": None, "queue": None, "flags": None, "most_splits": 1} | args
-    args |= job.output_tile(tile)
-    job.launch(scan_kernel, chunk, tile, splits, ROUNDS=job.k > MAX_KEPT, **args)
+    ptr = job.selection.ptr
+    job.launch(
+        *(scan_kernel, chunk, tile, splits),
+        lists=lists,
+        queue=queue,
+        flags=flags,
+        ptr=None if ptr is None else ptr.contiguous(),
+        bounds=0 if ptr is None else ptr.shape[0],
+        most_splits=max(1, min(job.m // job.tuning.split_keys, 128)),
+        ROUNDS=job.k > MAX_KEPT,
+        **job.output_tile(tile),
+    )
 
 
 def scan_exactly(job: Job) -> None:
-    rows = tile_of(job).rows
-    job.tile_by(rows)
-    splits, lists = 1 if job.k > MAX_KEPT else job.splits(rows), None
+    tile = tile_of(job)
+    job.tile_by(tile.rows)
+    splits, lists = 1 if job.k > MAX_KEPT else job.splits(tile.rows), None
     if splits > 1:
-        arrivals = torch.zeros(job.slots // rows * splits, dtype=torch.int32, device=job.device)
-        lists = Lists.new(job, arrivals, rows)
-    scan(job, range(job.slots), splits, lists=lists)
+        programs = job.slots // tile.rows * splits
+        lists = Lists.new(job, job.scratch(torch.int32, programs).zero_(), tile.rows)
+    scan(job, range(job.slots), tile, splits, lists)

@@ -354,14 +354,14 @@ class Screen:
 
 
 def screen_in_two_passes(job: Job) -> None:
-    screen, rows = Screen(job), tile_of(job).rows
-    segments, programs = screen.size // ALIGNMENT.value, screen.size // rows * screen.hit_splits
+    screen, tile = Screen(job), tile_of(job)
+    segments = screen.size // ALIGNMENT.value
+    programs = screen.size // tile.rows * screen.hit_splits
     counters = job.scratch(torch.int32, round_up(segments, 4) + programs)
     queue = Queue(job.scratch(torch.int32, screen.size), counters)
-    lists = Lists.new(job, counters[-programs:], rows)
-    most_splits = max(1, min(job.m // job.tuning.split_keys, 128))
+    lists = Lists.new(job, counters[-programs:], tile.rows)
     for chunk in job.chunks(screen.size):
         counters.zero_()
         screen.mark_candidates(chunk)
         finish(job, chunk, screen.hits, queue)
-        scan(job, chunk, screen.hit_splits, lists=lists, queue=queue, most_splits=most_splits)
+        scan(job, chunk, tile, screen.hit_splits, lists, queue)

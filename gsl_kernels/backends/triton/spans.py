@@ -7,15 +7,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..contracts import SpansJob, note_mean_span
+from ..contracts import Selection, SpansJob, note_mean_span
 from .csr import Extent, search
 from .job import contiguous
-from .launch import Index, Kernel, cdiv
+from .launch import ASSERTS, Index, Kernel, cdiv
 from .tuning import tuning_for
 
 
 @triton.jit
-def _check(ptr: tl.tensor, length: Index, rows: Index, ROWS: tl.constexpr) -> None:
+def check_ptr(ptr: tl.tensor, length: Index, rows: Index, ROWS: tl.constexpr) -> None:
     """The programs share out the entries."""
     for first in range(tl.program_id(0) * ROWS, length, tl.num_programs(0) * ROWS):
         at = tl.minimum(first + tl.arange(0, ROWS), length - 1)
@@ -31,7 +31,23 @@ def _below(values: tl.tensor, length: Index, target: tl.tensor) -> tl.tensor:
     return search(values, Extent(tl.zeros_like(target), length, length), target)
 
 
-@partial(Kernel, debug=True)  # or the assertion is left out
+@triton.jit
+def graph_of(ptr: tl.tensor, length: Index, rows: tl.tensor) -> tl.tensor:
+    return _below(ptr + 1, length - 1, rows + 1)
+
+
+@triton.jit
+def rows_of_graph(
+    ptr: tl.tensor, length: Index, graph: tl.tensor, rows: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """A range within the rows, whatever `ptr` holds."""
+    first = tl.load(ptr + tl.minimum(tl.maximum(graph, 0), length - 1)).to(tl.int64)
+    last = tl.load(ptr + tl.minimum(tl.maximum(graph + 1, 0), length - 1)).to(tl.int64)
+    first = tl.minimum(tl.maximum(first, 0), rows)
+    return first, tl.minimum(tl.maximum(last, first), rows)
+
+
+@partial(Kernel, **ASSERTS)
 def spans_kernel(
     out: tl.tensor,
     rows: tl.tensor,
@@ -56,15 +72,13 @@ def spans_kernel(
     if batch is not None:
         graph = tl.load(batch + row).to(tl.int64)
     if ptr is not None:
-        _check(ptr, bounds, n, ROWS)
-        graph = _below(ptr + 1, bounds - 1, row + 1)
+        check_ptr(ptr, bounds, n, ROWS)
+        graph = graph_of(ptr, bounds, row)
     if key_batch is not None:
         first, last = _below(key_batch, m, graph), _below(key_batch, m, graph + 1)
     if key_ptr is not None:
-        _check(key_ptr, key_bounds, m, ROWS)
-        first = tl.load(key_ptr + tl.minimum(tl.maximum(graph, 0), key_bounds - 1)).to(tl.int64)
-        last = tl.load(key_ptr + tl.minimum(tl.maximum(graph + 1, 0), key_bounds - 1)).to(tl.int64)
-        first, last = tl.minimum(tl.maximum(first, 0), m), tl.minimum(last, m)
+        check_ptr(key_ptr, key_bounds, m, ROWS)
+        first, last = rows_of_graph(key_ptr, key_bounds, graph, m)
     if CAUSAL:
         last = tl.minimum(last, row + 1 + causal_offset)
     tl.store(out + at, row, mask=at < s)
@@ -87,3 +101,12 @@ def key_spans(job: SpansJob) -> Tensor:
     if job.causal:
         keys = max(min(keys, job.causal_offset + min(job.n, keys) // 2), 0)
     return note_mean_span(out, keys)
+
+
+def with_spans(selection: Selection) -> Selection:
+    """The same selection, with spans in place of its `ptr`."""
+    if (ptr := selection.ptr) is None:
+        return selection
+    n = selection.key.shape[-2]
+    spans = key_spans(SpansJob(ptr.device, n, n, ptr=ptr, key_ptr=ptr))
+    return selection._replace(spans=spans, ptr=None)

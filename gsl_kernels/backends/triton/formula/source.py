@@ -10,7 +10,7 @@ from typing import Any
 
 import triton.language as tl
 
-from ..launch import Index, Kernel, roomy_kernel
+from ..launch import ROOMY, Index, Kernel
 from . import entries, outputs
 from .window import band_of, window_of
 
@@ -59,4 +59,4 @@ def _compile(steps: tuple[Any, ...], floats: tuple[bool, ...]) -> Kernel:
     scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "Index": Index}
     scope |= {"entries": entries, "outputs": outputs, "band_of": band_of, "window_of": window_of}
     exec(compile(source, name, "exec"), scope)
-    return roomy_kernel(scope["sweep_kernel"])
+    return Kernel(scope["sweep_kernel"], **ROOMY)
