@@ -262,6 +262,16 @@ def plan(
         lowered = lower_score(score, query if rows is None else query.index_select(-2, rows), key)
     slope = 1.0 if isinstance(score, str) else score.slope
     job = Selection(
-        *lowered, row_scale, mask, spans, scale, slope, scope.exclude_self, k, softmax, sparse, ptr=ptr
+        *lowered,
+        row_scale,
+        mask,
+        spans,
+        scale,
+        slope,
+        scope.exclude_self,
+        k,
+        softmax,
+        sparse,
+        ptr=ptr,
     )
     return Plan(job, rows, order)
