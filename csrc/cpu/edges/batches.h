@@ -10,12 +10,15 @@ struct Edge {
   int64_t position, row, col;
 };
 
+constexpr int kAhead = 8;  // edges between a row's prefetch and its use
+
 // Calls `use(edges, count)` on batches of the edges at `[begin, end)` that pass `wanted(row, col)`,
 // with rows and columns counted over all heads. Padding and indices out of range are left out.
+// A batch is followed by kAhead edges that are only good for prefetching.
 template <class Wanted, class Use>
 GSL_INLINE void for_edges(const Edges& edges, int64_t begin, int64_t end, Wanted wanted, Use use) {
   constexpr int kBatch = 256;
-  Edge batch[kBatch];
+  Edge batch[kBatch + kAhead];
   const uint64_t rows = edges.rows, keys = edges.cols / edges.key_heads;
   const int64_t width = std::max<int64_t>(1, edges.count / edges.rows);
   const int64_t per_head = std::max<int64_t>(1, edges.count / edges.key_heads);
@@ -39,11 +42,11 @@ GSL_INLINE void for_edges(const Edges& edges, int64_t begin, int64_t end, Wanted
         }
       }
     }
+    if (count == 0) continue;
+    std::fill_n(batch + count, kAhead, batch[count - 1]);
     use(batch, count);
   }
 }
-
-constexpr int kAhead = 8;  // edges between a row's prefetch and its use
 
 template <class T>
 GSL_INLINE void prefetch_row(const T* row, int64_t dim) {

@@ -15,7 +15,7 @@ void score_edges(const EdgePairsJob& job, int64_t begin, int64_t end) {
   const auto all = [](int64_t, int64_t) { return true; };
   for_edges(job.edges, begin, end, all, [&](const Edge* edges, int count) {
     for (int i = 0; i < count; ++i) {
-      prefetch_row(key + edges[std::min(i + kAhead, count - 1)].col * dim, dim);
+      prefetch_row(key + edges[i + kAhead].col * dim, dim);
       const T *q = query + edges[i].row * dim, *k = key + edges[i].col * dim;
       Vec<T> sum{};
       along_row<T>(dim, [&](int64_t, auto get, auto) {

@@ -10,37 +10,93 @@
 
 namespace gsl::cpu::GSL_ISA {
 
+// Adds batches of edges to their outputs.
+template <class T, Term Kind>
+class EdgeAdder {
+  static constexpr int W = kLanes<T>;
+  static constexpr int kHeld = 12;  // the most vectors of an output that fit in registers
+
+ public:
+  explicit EdgeAdder(const EdgeSumJob& job)
+      : weight_(static_cast<const T*>(job.weight)),
+        source_(static_cast<const T*>(job.source)),
+        target_(static_cast<const T*>(job.target)),
+        out_(static_cast<T*>(job.out)),
+        scattered_(job.transpose ? out_ : source_),
+        dim_(job.dim),
+        to_(job.transpose ? &Edge::col : &Edge::row),
+        from_(job.transpose ? &Edge::row : &Edge::col) {}
+
+  void operator()(const Edge* edges, int count) const {
+    if (Kind == Term::kCopy && dim_ == 1) {
+      for (const Edge* e = edges; e < edges + count; ++e)
+        out_[e->*to_] += weight_[e->position] * source_[e->*from_];
+    } else if (dim_ <= kHeld * W) {
+      for_width<kHeld>(ceil_div(dim_, W), [&](auto n) { add_narrow<n()>(*this, edges, count); });
+    } else {
+      add_wide(*this, edges, count);
+    }
+  }
+
+ private:
+  // Consecutive edges into one output are summed in N registers. The adder comes by value, so that
+  // the compiler knows that no store changes it.
+  template <int N>
+  __attribute__((noinline)) static void add_narrow(const EdgeAdder a, const Edge* edge, int count) {
+    const int rest = a.dim_ - (N - 1) * W;
+    const auto get = [=](const T* row, int v) __attribute__((always_inline)) {
+      return v < N - 1 || rest == W ? load(row + v * W) : load_first(row + v * W, rest);
+    };
+    for (const Edge* end = edge + count; edge < end;) {
+      const int64_t output = edge->*a.to_, at = output * a.dim_;
+      Vec<T> sum[N];
+      GSL_UNROLL
+      for (int v = 0; v < N; ++v) sum[v] = get(a.out_ + at, v);
+      do {
+        prefetch_row(a.scattered_ + edge[kAhead].col * a.dim_, N * W);
+        const T* other = a.source_ + edge->*a.from_ * a.dim_;
+        const Vec<T> w = splat(a.weight_[edge->position]);
+        GSL_UNROLL
+        for (int v = 0; v < N; ++v) {
+          const Vec<T> own = Kind == Term::kCopy ? w : get(a.target_ + at, v);
+          sum[v] = Math::fma(w, edge_term<Kind, Math>(own, get(other, v)), sum[v]);
+        }
+      } while (++edge < end && edge->*a.to_ == output);
+      GSL_UNROLL
+      for (int v = 0; v < N - 1; ++v) store(a.out_ + at + v * W, sum[v]);
+      store_first(a.out_ + at + (N - 1) * W, sum[N - 1], rest);
+    }
+  }
+
+  __attribute__((noinline)) static void add_wide(const EdgeAdder a, const Edge* edge, int count) {
+    for (const Edge* end = edge + count; edge < end; ++edge) {
+      prefetch_row(a.scattered_ + edge[kAhead].col * a.dim_, a.dim_);
+      const int64_t at = edge->*a.to_ * a.dim_;
+      const T* other = a.source_ + edge->*a.from_ * a.dim_;
+      const Vec<T> w = splat(a.weight_[edge->position]);
+      along_row<T>(a.dim_, [&](int64_t, auto get, auto put) {
+        const Vec<T> own = Kind == Term::kCopy ? w : get(a.target_ + at);
+        put(a.out_ + at, Math::fma(w, edge_term<Kind, Math>(own, get(other)), get(a.out_ + at)));
+      });
+    }
+  }
+
+  const T *weight_, *source_, *target_;
+  T* out_;
+  const T* scattered_;  // the side that `col` points into
+  int64_t dim_;
+  int64_t Edge::*to_, Edge::*from_;
+};
+
 // Fills the output rows `[first, last)` from the edges at `[begin, end)`.
 template <class T, Term Kind>
 void sum_edges(const EdgeSumJob& job, int64_t first, int64_t last, int64_t begin, int64_t end) {
-  const T *weight = static_cast<const T*>(job.weight), *source = static_cast<const T*>(job.source);
-  const T* target = static_cast<const T*>(job.target);
   T* out = static_cast<T*>(job.out);
-  const int64_t dim = job.dim;
-  const bool transpose = job.transpose;
-  const auto to = transpose ? &Edge::col : &Edge::row, from = transpose ? &Edge::row : &Edge::col;
-  std::fill(out + first * dim, out + last * dim, T(0));
-  const auto owned = [=](int64_t row, int64_t col) {
+  std::fill(out + first * job.dim, out + last * job.dim, T(0));
+  const auto owned = [=, transpose = bool(job.transpose)](int64_t row, int64_t col) {
     return uint64_t(transpose ? col : row) - first < uint64_t(last - first);
   };
-  for_edges(job.edges, begin, end, owned, [&](const Edge* edges, int count) {
-    if (Kind == Term::kCopy && dim == 1) {
-      for (const Edge* e = edges; e < edges + count; ++e)
-        out[e->*to] += weight[e->position] * source[e->*from];
-      return;
-    }
-    for (int i = 0; i < count; ++i) {
-      prefetch_row((transpose ? out : source) + edges[std::min(i + kAhead, count - 1)].col * dim,
-                   dim);
-      const int64_t at = edges[i].*to * dim;
-      const T* other = source + edges[i].*from * dim;
-      const Vec<T> w = splat(weight[edges[i].position]);
-      along_row<T>(dim, [&](int64_t, auto get, auto put) {
-        const Vec<T> own = Kind == Term::kCopy ? w : get(target + at);
-        put(out + at, Math::fma(w, edge_term<Kind, Math>(own, get(other)), get(out + at)));
-      });
-    }
-  });
+  for_edges(job.edges, begin, end, owned, EdgeAdder<T, Kind>(job));
 }
 
 template <class T>
