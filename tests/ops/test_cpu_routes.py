@@ -1,7 +1,7 @@
 """The CPU select's fast routes against its exact scan, which they must equal bit for bit.
 
-A key bias of zero changes no score, but rules out the screens, the triangle and the tree. The sizes
-here are just large enough for each route, and each test asserts that it was taken.
+A key bias of zero changes no score, but rules out the screens, the triangle and the tree. Each test
+asserts the route that was taken, and most demand it, whether or not it would pay at their size.
 """
 
 import platform
@@ -38,27 +38,39 @@ def _two_threads():
     torch.set_num_threads(before)
 
 
-def traced(function, *args, **options):
+def traced(function, *args, demand=(), **options):
     """A call's result, and the names of the routes that it took."""
-    taken, select = torch.zeros(len(cpu.native.routes), dtype=torch.int64), cpu.native.select
+    taken = torch.tensor([-(name in demand) for name in cpu.native.routes])
+    select = cpu.native.select
 
     def recording(fields, threads):
         select(fields | {"routes": taken}, threads)
 
     with mock.patch.object(cpu.native, "select", recording):
         result = function(*args, **options)
-    return result, {name for name, on in zip(cpu.native.routes, taken, strict=True) if on}
+    return result, {name for name, on in zip(cpu.native.routes, taken, strict=True) if on > 0}
 
 
-def check_route(route, query, key, k, pair, **options):
+def check_route(route, query, key, k, pair, demand=(), **options):
     """Checks that the call takes `route`, and gives the exact scan's bits. Returns its record."""
-    got, routes = traced(gk.topk, query, key, k, pair, **options)
+    got, routes = traced(gk.topk, query, key, k, pair, demand=demand, **options)
     want, plain = traced(gk.topk, query, key, k, Plain(query.shape[-1], pair), **options)
     assert_close(tuple(got), tuple(want), rtol=0, atol=0, equal_nan=True)
     assert plain - {"split_keys"} == {"exact"}
     route = "exact" if route.endswith("screen") and not HAS_SCREENS else route
     assert routes - {"triangle", "split_keys", "unsettled"} == {route}
     return routes
+
+
+def check_demand(route, *args, also=(), **options):
+    return check_route(route, *args, demand=(route, *also), **options)
+
+
+@pytest.fixture(params=["int16_screen", "int8_screen"])
+def screen(request, cpu_ops):
+    if request.param == "int8_screen" and cpu_ops.name != "avx2":
+        pytest.skip("only AVX2 has it")
+    return request.param
 
 
 def spoil(x, value):
@@ -85,21 +97,40 @@ DATA = {
 }
 PAIRS = pytest.mark.parametrize("pair", ["dot", "l2"])
 
-# Data whose scores lie so close together that a probe finds the int16 screen not worth running.
-CLOSE = {"far clusters", "duplicates", "near duplicates", "uneven norms", "tiny"}
-PROBE_REFUSES = {"dot": CLOSE | {"integers"}, "l2": CLOSE | {"one large column", "zero rows"}}
+
+@PAIRS
+@pytest.mark.parametrize("kind", DATA)
+def test_screen_and_triangle(screen, kind, pair):
+    x = DATA[kind](torch.randn(790, 33))  # too few queries for a probe, which might refuse
+    route = "exact" if kind in NOT_FINITE else screen
+    routes = check_route(route, x[300:500], x, 7, pair, demand=[screen])
+    if HAS_SCREENS and kind == "far clusters":
+        assert "unsettled" in routes
+    for demanded, taken in ((screen, route), ("exact", "exact")):
+        demand = [demanded, "triangle"]
+        assert "triangle" in check_route(taken, x, x, 5, pair, demand, exclude_self=True)
 
 
 @PAIRS
-@pytest.mark.parametrize("kind", [kind for kind in DATA if kind != "underflow"])
-def test_screen_and_triangle(cpu_ops, kind, pair):
-    x = DATA[kind](torch.randn(1700, 33))
-    route = "exact" if kind in NOT_FINITE else "int16_screen"
-    routes = check_route(route, x[700:900], x, 7, pair)  # too few queries for a probe
-    if HAS_SCREENS and kind in ("normal", "duplicates"):
-        assert ("unsettled" in routes) == (kind == "duplicates")
-    route = "exact" if kind in PROBE_REFUSES[pair] else route
-    assert "triangle" in check_route(route, x, x, 5, pair, exclude_self=True)
+def test_a_probe_fits_the_screen_to_the_data(screen, pair):
+    x = torch.randn(2000, 70)
+    for copies in (1, 20):  # every copy of the k-th key is a candidate
+        key = x[torch.arange(len(x)) // copies]
+        routes = check_demand(screen, x[:900], key, 3, pair)
+    assert "unsettled" not in routes or screen == "int8_screen"
+    check_route("exact", x[:900], x[:1].repeat(2000, 1), 3, pair, demand=[screen])
+
+
+def test_a_screen_is_chosen_where_it_pays(cpu_ops):
+    query, key = torch.randn(800, 128), torch.randn(4000, 128)
+    check_route("int8_screen" if cpu_ops.name == "avx2" else "int16_screen", query, key, 4, "dot")
+    check_route("exact", query, key[:50], 4, "dot")
+    check_route("exact", query, key[torch.arange(4000) % 4], 4, "dot")
+
+
+@pytest.mark.parametrize("queries", [16, 17, 45])
+def test_a_screen_keeps_what_its_probe_found(screen, queries):
+    check_demand(screen, torch.randn(2, queries, 20), torch.randn(20_000, 20), 3, "l2")
 
 
 @PAIRS
@@ -111,13 +142,13 @@ def test_float64_screen(cpu_ops, kind, pair):
     }
     x = (DATA | own)[kind](torch.randn(900, 33, dtype=torch.float64))
     route = "exact" if kind in (*NOT_FINITE, "beyond float32") else "float32_screen"
-    routes = check_route(route, x[300:500], x, 3, pair, scale=0.5)
+    routes = check_route(route, x[300:500], x, 3, pair, ["float32_screen"], scale=0.5)
     if HAS_SCREENS and kind in ("normal", "ties in float32"):
         assert ("unsettled" in routes) == (kind == "ties in float32")
     if kind == "normal":
         mask = torch.ones(900, 900).tril().bool()
-        check_route(route, x, x, 5, pair, exclude_self=True, attn_mask=mask)
-        check_route(route, x.expand(2, -1, -1), x, 1, pair, ptr=torch.tensor([0, 2, 900]))
+        check_demand(route, x, x, 5, pair, exclude_self=True, attn_mask=mask)
+        check_demand(route, x.expand(2, -1, -1), x, 1, pair, ptr=torch.tensor([0, 2, 900]))
 
 
 def leaning(x):
@@ -139,29 +170,80 @@ BYTE_DATA = {
 
 @PAIRS
 @pytest.mark.parametrize("kind", BYTE_DATA)
-def test_int8_screen(cpu_ops, kind, pair):
-    if cpu_ops.name != "avx2":
-        pytest.skip("only AVX2 has it")
-    x = BYTE_DATA[kind](torch.randn(8000, 131))
-    refused = {"dot": "int16_screen", "l2": "exact"}[pair]  # the probe meets too many ties
-    check_route(refused if kind == "zero rows" else "int8_screen", x[:970], x, 2, pair)
-    if kind == "normal":
-        mask = torch.rand(8000) < 0.9
-        check_route("int8_screen", x[:970, :63], x[:, :63], 5, pair, attn_mask=mask)
-        x = torch.randn(11_000, 131)
-        assert "triangle" in check_route("int8_screen", x, x, 2, pair, exclude_self=True)
+def test_screen_at_the_limits_of_its_integers(screen, kind, pair):
+    x = BYTE_DATA[kind](torch.randn(3000, 131))
+    check_demand(screen, x[:500], x, 2, pair)
+
+
+@pytest.mark.parametrize("dim", [*range(16, 25), 63, 64, 65, 1024, 1100])
+def test_screen_of_any_width(screen, dim):
+    x = torch.randn(300, dim)
+    check_demand(screen, x[:21], x, 3, "l2")
 
 
 @PAIRS
-def test_screen_with_scopes_and_heads(cpu_ops, pair):
+def test_screen_with_scopes_and_heads(screen, pair):
     query, key = torch.randn(2, 2, 1900, 40), torch.randn(2, 1, 1900, 40)
     batch = (torch.arange(1900) >= 5).long() + (torch.arange(1900) >= 1800)
-    route = "int16_screen"
-    check_route(route, query, key, 4, pair, batch=batch, rows=torch.randperm(1900)[:300])
-    check_route(route, query[0], key[0], 4, pair, is_causal=True, attn_mask=torch.rand(1900) < 0.5)
-    assert "triangle" in check_route(route, key, key, 4, pair)
-    wide = torch.randn(600, 1100)
-    check_route(route, wide[:130], wide, 2, pair)
+    check_demand(screen, query, key, 4, pair, batch=batch, rows=torch.randperm(1900)[:300])
+    mask = torch.rand(1900) < 0.5
+    check_demand(screen, query[0], key[0], 4, pair, is_causal=True, attn_mask=mask)
+    assert "triangle" in check_demand(screen, key, key, 4, pair, also=["triangle"])
+
+
+def stable_topk(scores, k):
+    """The promised order: NaN first, ties to the lower index, and -inf as padding."""
+    values, indices = (x[..., :k] for x in scores.sort(descending=True, stable=True))
+    return values, indices.masked_fill(values == -inf, -1)
+
+
+# Each key's one feature is its score.
+RANKS = {
+    "normal": torch.randn,
+    "ties": lambda m: torch.randn(m).round(),
+    "equal": torch.ones,
+    "ascending": lambda m: torch.arange(float(m)),
+    "periodic": lambda m: torch.randn(m) + 100 * (torch.arange(m) % 32 == 5),
+    "not finite": lambda m: torch.randn(m).index_put(
+        (torch.randint(m, (9,)),), torch.tensor([nan, nan, inf]).repeat(3)
+    ),
+    "mostly nan": lambda m: torch.randn(m).masked_fill(torch.rand(m) < 0.7, nan),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("kind", RANKS)
+def test_any_k_of_any_number_of_keys(cpu_ops, kind, dtype):
+    """Sizes either side of where the sieve starts, takes a floor, uses quads, and stops."""
+    for m, queries in ((47, 9), (97, 17), (700, 2), (3300, 1), (3300, 11)):
+        key, query = RANKS[kind](m).to(dtype)[:, None], torch.randint(1, 4, (queries, 1)).to(dtype)
+        visible = torch.rand(queries, m) < torch.rand(queries, 1) ** 3
+        for k in (1, 8, 20, m // 8, m // 2 - 1, m // 2 + 1, m):
+            for mask in (None, visible):
+                scores = query @ key.T
+                want = stable_topk(scores if mask is None else scores.where(mask, -inf), k)
+                got = gk.topk(query, key, k, attn_mask=mask)
+                assert_close((got.values, got.indices), want, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_key_that_scores_minus_infinity_is_not_padding(cpu_ops):
+    key = torch.full((900, 1), -inf).index_fill(0, torch.tensor([800]), 1)
+    top = gk.topk(torch.ones(20, 1), key, 4, attn_mask=torch.arange(900) >= 500)
+    assert top.indices.tolist() == [[800, 500, 501, 502]] * 20
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", [name for name in SCORES if name != "Additive"])
+def test_few_queries_have_the_bits_of_many(cpu_ops, name, dtype):
+    for dim in (16, 17, 18, 39):
+        score = make_score(name, dim)
+        score = score if isinstance(score, str) else score.to(dtype)
+        query, key = torch.randn(2, 9, dim, dtype=dtype), torch.randn(2, 333, dim, dtype=dtype)
+        want = gk.topk(query, key, 40, score)
+        for count in (1, 2, 3):
+            got, routes = traced(gk.topk, query, key, 40, score, rows=torch.arange(count))
+            assert routes == {"few_queries"} or count > 1
+            assert_close(list(got), [x[:, :count] for x in want], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -216,7 +298,7 @@ def test_sparse_features_take_the_csr_route(cpu_ops):
 
 @pytest.mark.parametrize("k", [1, 12])
 def test_few_queries_share_out_the_keys(cpu_ops, k):
-    query, key = torch.randn(3, 9).round(), torch.randn(20_000, 9).round()
+    query, key = torch.randn(5, 9).round(), torch.randn(20_000, 9).round()
     _, routes = traced(check_same_as_reference, cpu_ops, query, key, k)
     assert routes == {"exact", "split_keys"}
 

@@ -39,6 +39,31 @@ GSL_INLINE void for_columns(const T* const* rows, int64_t dim, Use use) {
   });
 }
 
+// The same for several sets of rows, of at least 16 bytes: calls `use(set, t, column)`, where lane
+// i is `row(set, i)[t]`. Sets take turns, so that a sum along one of them seldom waits for itself.
+template <class T, int Sets, class Row, class Use>
+GSL_INLINE void for_column_sets(Row row, int64_t dim, Use use) {
+  constexpr int kPiece = 16 / sizeof(T);
+  const auto step = [&](int64_t t, int done) __attribute__((always_inline)) {
+    GSL_UNROLL
+    for (int set = 0; set < Sets; ++set) {
+      Vec<T> columns[kPiece];
+      GSL_UNROLL
+      for (int i = 0; i < kPiece; ++i) {
+        columns[i] = load_pieces<T>([&](int piece) { return row(set, piece * kPiece + i) + t; });
+      }
+      transpose<Vec<T>, kPiece>(columns);
+      GSL_UNROLL
+      for (int i = 0; i < kPiece; ++i) {
+        if (i >= done) use(set, t + i, columns[i]);
+      }
+    }
+  };
+  int64_t t = 0;
+  for (; t + kPiece <= dim; t += kPiece) step(t, 0);
+  if (t < dim) step(dim - kPiece, t + kPiece - dim);
+}
+
 // Transposes a group's rows into a *panel*: one vector for each feature.
 template <class T>
 __attribute__((noinline)) void pack_panel(const T* const* rows, int64_t dim, Vec<T>* panel) {
@@ -125,8 +150,11 @@ GSL_INLINE void add_features(const Block<Word>& block, const Word* (&key)[Keys],
 }
 
 template <int Groups, class Adder, class Finish = KeepSum>
-__attribute__((noinline)) void score_tiles(const Block<typename Adder::Word> block, const Adder add,
-                                           const Finish finish = {}) {
+__attribute__((noinline)) void score_tiles(const Block<typename Adder::Word>& given,
+                                           const Adder add, const Finish& given_finish = {}) {
+  // Copies that no store can change. Passed by value, they would be copied through memory.
+  const auto block = given;
+  const Finish finish = given_finish;
   using Word = typename Adder::Word;
   constexpr int Keys = Groups == 1 ? 8 : kRegisters == 16 && Adder::kNeedsSpareRegister ? 4 : 6;
   for (int64_t j = 0; j < block.keys; j += Keys) {
@@ -143,23 +171,25 @@ __attribute__((noinline)) void score_tiles(const Block<typename Adder::Word> blo
 
 // Calls `use(groups, part)` on parts of a block whose number of groups is a compile-time constant.
 template <class Word, class Use>
-GSL_INLINE void for_tile_shapes(Block<Word> block, Use use) {
+GSL_INLINE void for_tile_shapes(const Block<Word>& block, Use use) {
+  if (block.groups == kTileGroups) return use(std::integral_constant<int, kTileGroups>(), block);
+  Block<Word> rest = block;
   if constexpr (kTileGroups == 4) {
-    if (block.groups == 4) return use(std::integral_constant<int, 4>(), block);
+    if (block.groups >= 2) {
+      use(std::integral_constant<int, 2>(), block);
+      rest.panels += 2 * block.panel_stride;
+      rest.out += 2 * kBlock;
+    }
   }
-  if (block.groups >= 2) {
-    use(std::integral_constant<int, 2>(), block);
-    block.panels += 2 * block.panel_stride;
-    block.out += 2 * kBlock;
-  }
-  if (block.groups % 2) use(std::integral_constant<int, 1>(), block);
+  if (block.groups % 2) use(std::integral_constant<int, 1>(), rest);
 }
 
 // Scores a block. `finish(sum, g, j)` turns each whole sum into what is stored, while it is still
 // in a register. The last tile is filled with repeats, so j may pass the last key, though never
 // kBlock.
 template <class Adder, class Finish = KeepSum>
-void score_block(const Block<typename Adder::Word>& block, const Adder& add, Finish finish = {}) {
+GSL_INLINE void score_block(const Block<typename Adder::Word>& block, const Adder& add,
+                            Finish finish = {}) {
   for_tile_shapes(block, [&](auto groups, const auto& part) {
     const int first = (part.out - block.out) / kBlock;
     score_tiles<groups()>(part, add,

@@ -70,6 +70,22 @@ GSL_INLINE Vec<T> load(const T* from) {
   return v;
 }
 
+// A vector of 16 bytes from each of `from(0)`, `from(1)`, ...
+template <class T, class From>
+GSL_INLINE Vec<T> load_pieces(From from) {
+#if defined(__AVX2__)
+  const auto piece = [&](int i) { return _mm_loadu_ps(reinterpret_cast<const float*>(from(i))); };
+#endif
+#if defined(__AVX512F__)
+  __m512 v = _mm512_insertf32x4(_mm512_castps128_ps512(piece(0)), piece(1), 1);
+  return Vec<T>(_mm512_insertf32x4(_mm512_insertf32x4(v, piece(2), 2), piece(3), 3));
+#elif defined(__AVX2__)
+  return Vec<T>(_mm256_insertf128_ps(_mm256_castps128_ps256(piece(0)), piece(1), 1));
+#else
+  return load<T>(from(0));
+#endif
+}
+
 template <class T>
 GSL_INLINE void store(T* to, Vec<T> v) {
   std::memcpy(to, &v, kBytes);
@@ -81,6 +97,17 @@ GSL_INLINE IntVec<T> lane_numbers() {
   GSL_UNROLL
   for (int i = 0; i < kLanes<T>; ++i) v[i] = i;
   return v;
+}
+
+template <class T, class Value, size_t... I>
+GSL_INLINE Vec<T> from_lanes(Value value, std::index_sequence<I...>) {
+  return Vec<T>{T(value(I))...};
+}
+
+// The vector whose lane i is `value(i)`.
+template <class T, class Value>
+GSL_INLINE Vec<T> from_lanes(Value value) {
+  return from_lanes<T>(value, std::make_index_sequence<kLanes<T>>());
 }
 
 // The first `count` lanes from memory and zeros in the others. Nothing past them is touched.
@@ -99,15 +126,25 @@ GSL_INLINE Vec<T> load_first(const T* from, int count) {
 #endif
 }
 
+// Copies the first `bytes` of a value, a multiple of 4, in pieces of falling size.
+template <class Value>
+GSL_INLINE void copy_first(void* to, Value value, int bytes) {
+  auto* out = static_cast<char*>(to);
+  const auto* from = reinterpret_cast<const char*>(&value);
+  GSL_UNROLL
+  for (int piece = sizeof value; piece >= 4; piece /= 2) {
+    if (!(bytes & piece)) continue;
+    std::memcpy(out, from, piece);
+    out += piece, from += piece;
+  }
+}
+
 template <class T>
 GSL_INLINE void store_first(T* to, Vec<T> v, int count) {
 #if defined(__AVX512F__)
   _mm512_mask_storeu_epi32(to, (1u << count * (sizeof(T) / 4)) - 1, __m512i(v));
 #else
-  GSL_UNROLL
-  for (int i = 0; i < kLanes<T>; ++i) {
-    if (i < count) to[i] = v[i];
-  }
+  copy_first(to, v, count * sizeof(T));  // AVX2's masked store is slow on AMD
 #endif
 }
 
@@ -173,6 +210,15 @@ GSL_INLINE V smaller(V a, V b) {
   return a < b ? a : b;
 }
 
+// All ones in the lanes where a or b is NaN.
+template <class V>
+GSL_INLINE IntVec<Lane<V>> either_nan(V a, V b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (sizeof(Lane<V>) == 4) return Vec<int32_t>(_mm256_cmp_ps(a, b, _CMP_UNORD_Q));
+#endif
+  return (a != a) | (b != b);
+}
+
 // One bit for each lane of a comparison's result.
 template <class M>
 GSL_INLINE uint32_t lane_bits(M on) {
@@ -192,6 +238,15 @@ GSL_INLINE uint32_t lane_bits(M on) {
 #endif
 }
 
+// The same for a comparison of four lanes, whatever the width of a vector.
+template <class M>
+GSL_INLINE uint32_t bits_of_four(M on) {
+#if defined(__x86_64__)
+  if constexpr (sizeof on == 16) return _mm_movemask_ps(__m128(on));
+#endif
+  return (on[0] & 1) | (on[1] & 2) | (on[2] & 4) | (on[3] & 8);
+}
+
 // The lanes where `a <= b` is false: a is larger, or either is NaN.
 template <class V>
 GSL_INLINE uint32_t beats(V a, V b) {
@@ -205,24 +260,26 @@ GSL_INLINE uint32_t beats(V a, V b) {
 #endif
 }
 
-// The lanes where `beats(a(i), b(i))` for some i < N.
-template <int N, class A, class B>
-GSL_INLINE uint32_t any_beats(A a, B b) {
-  using T = Lane<decltype(a(0))>;
-#if defined(__AVX512F__)
-  if constexpr (sizeof(T) == 4) {
-    __mmask16 chains[2] = {0xFFFF, 0xFFFF};
-    GSL_UNROLL
-    for (int i = 0; i < N; ++i) {
-      chains[i % 2] = _mm512_mask_cmp_ps_mask(chains[i % 2], a(i), b(i), _CMP_LE_OQ);
-    }
-    return (chains[0] & chains[1]) ^ 0xFFFF;
+// `beats(a(i), b(i))` for as many i as fill 64 bits, the first in the lowest.
+template <class A, class B>
+GSL_INLINE uint64_t each_beats(A a, B b) {
+  constexpr int W = kLanes<Lane<decltype(a(0))>>;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (W == 8) {  // moving a mask out of a vector is slow, so four are packed into one
+    const auto on = [&](int i) { return __m256i(a(i) <= b(i)); };
+    const auto four = [&](int i) __attribute__((always_inline)) {
+      const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(on(i), on(i + 1)),
+                                               _mm256_packs_epi32(on(i + 2), on(i + 3)));
+      const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+      return uint64_t{uint32_t(_mm256_movemask_epi8(_mm256_permutevar8x32_epi32(bytes, order)))};
+    };
+    return ~(four(0) | four(4) << 32);
   }
 #endif
-  IntVec<T> below = a(0) <= b(0);
+  uint64_t bits = 0;
   GSL_UNROLL
-  for (int i = 1; i < N; ++i) below &= a(i) <= b(i);
-  return lane_bits(below) ^ ((1u << kLanes<T>)-1);
+  for (int i = 0; i < 64 / W; ++i) bits |= uint64_t{beats(a(i), b(i))} << i * W;
+  return bits;
 }
 
 // Whether no value is NaN, or larger in size than `limit`.
@@ -256,6 +313,13 @@ GSL_INLINE Vec<int32_t> add_int16_products(Vec<int32_t> sum, Vec<int32_t> a, Vec
 GSL_INLINE Vec<uint16_t> add_int8_products(Vec<uint16_t> sum, Vec<int32_t> a, Vec<int32_t> b) {
   return sum + Vec<uint16_t>(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
 }
+
+// Each lane's lowest byte, in order.
+GSL_INLINE int64_t lowest_bytes(Vec<int32_t> v) {
+  const __m256i words = _mm256_shuffle_epi8(__m256i(v), __m256i(splat(0x0C080400)));
+  const __m128i low = _mm256_castsi256_si128(words), high = _mm256_extracti128_si256(words, 1);
+  return _mm_cvtsi128_si64(_mm_blend_epi32(low, high, 2));
+}
 #endif
 
 // Only on x86 are int16 products faster than float32 ones.
@@ -265,32 +329,63 @@ constexpr bool kFastInt16 = true;
 constexpr bool kFastInt16 = false;
 #endif
 
-// For each two lanes whose numbers differ only in `Bit`: a's lower one, then b's lower one; or with
-// `High`, their higher ones.
-template <int Bit, bool High, class V, size_t... I>
-GSL_INLINE V interleave(V a, V b, std::index_sequence<I...>) {
-  constexpr auto from = [](int i) {
-    return (i & Bit ? int(sizeof...(I)) + i - Bit : i) + High * Bit;
-  };
+// Lane i of the result is lane `From::of(i)` of a, followed by b.
+template <class From, class V, size_t... I>
+GSL_INLINE V shuffle(V a, V b, std::index_sequence<I...>) {
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, from(I)...);
+  return __builtin_shufflevector(a, b, From::of(I, sizeof...(I))...);
 #else
-  return __builtin_shuffle(a, b, IntVec<Lane<V>>{from(I)...});
+  return __builtin_shuffle(a, b, IntVec<Lane<V>>{From::of(I, sizeof...(I))...});
 #endif
 }
 
-// Transposes as many vectors as there are lanes, in place.
-template <class V, int Bit = kLanes<Lane<V>> / 2>
+template <class From, class V>
+GSL_INLINE V shuffle(V a, V b) {
+  return shuffle<From>(a, b, std::make_index_sequence<kLanes<Lane<V>>>());
+}
+
+// For each two lanes whose numbers differ only in `Bit`: a's lower one, then b's lower one; or with
+// `High`, their higher ones.
+template <int Bit, bool High>
+struct Interleave {
+  static constexpr int of(int i, int lanes) { return (i & Bit ? lanes + i - Bit : i) + High * Bit; }
+};
+
+// Exchanges each two lanes of a whose numbers differ just in the bits of `Mask`.
+template <int Mask>
+struct Swap {
+  static constexpr int of(int i, int) { return i ^ Mask; }
+};
+
+// The lanes of b whose numbers have `Bit`, and the others of a.
+template <int Bit>
+struct Blend {
+  static constexpr int of(int i, int lanes) { return i & Bit ? lanes + i : i; }
+};
+
+// In each four lanes: the lower two of a and b in turn; or with `High`, the higher two.
+template <bool High>
+struct Zip {
+  static constexpr int of(int i, int lanes) {
+    return i % 2 * lanes + i / 4 * 4 + i % 4 / 2 + High * 2;
+  }
+};
+
+// Transposes `Size` vectors in place, in squares of `Size` lanes.
+template <class V, int Size = kLanes<Lane<V>>, int Bit = Size / 2>
 GSL_INLINE void transpose(V* square) {
-  constexpr int W = kLanes<Lane<V>>;
+  // Two rounds of either shuffle transpose four floats, but a zip is one instruction.
+  constexpr bool zip = sizeof(Lane<V>) == 4 && Bit <= 2;
+  using Low = std::conditional_t<zip, Zip<false>, Interleave<Bit, false>>;
+  using High = std::conditional_t<zip, Zip<true>, Interleave<Bit, true>>;
   GSL_UNROLL
-  for (int i = 0; i < W; ++i) {
+  for (int i = 0; i < Size; ++i) {
     if (i & Bit) continue;
     const V a = square[i], b = square[i | Bit];
-    square[i] = interleave<Bit, false>(a, b, std::make_index_sequence<W>());
-    square[i | Bit] = interleave<Bit, true>(a, b, std::make_index_sequence<W>());
+    square[i] = shuffle<Low>(a, b);
+    square[i | Bit] = shuffle<High>(a, b);
   }
-  if constexpr (Bit > 1) transpose<V, Bit / 2>(square);
+  if constexpr (Bit > 1) transpose<V, Size, Bit / 2>(square);
 }
 
 // Fills `square` with the transpose of the vectors `row(0)`, `row(1)`, ...
@@ -303,9 +398,26 @@ GSL_INLINE void load_transposed(V (&square)[W], Row row) {
 
 template <class V, class Join, int Bit = kLanes<Lane<V>> / 2>
 GSL_INLINE Lane<V> fold_lanes(V v, Join join) {
-  v = join(v, interleave<Bit, true>(v, v, std::make_index_sequence<kLanes<Lane<V>>>()));
+  v = join(v, shuffle<Swap<Bit>>(v, v));
   if constexpr (Bit > 1) return fold_lanes<V, Join, Bit / 2>(v, join);
   return v[0];
+}
+
+// Lane i of the result is `fold_lanes(vectors[i], join)`. Overwrites the vectors.
+template <class V, class Join, int Bit = kLanes<Lane<V>> / 2>
+GSL_INLINE V fold_each(V* vectors, Join join) {
+  GSL_UNROLL
+  for (int i = 0; i < Bit; ++i) {
+    const V a = vectors[i], b = vectors[i + Bit];
+    vectors[i] = join(shuffle<Interleave<Bit, false>>(a, b), shuffle<Interleave<Bit, true>>(a, b));
+  }
+  if constexpr (Bit > 1) return fold_each<V, Join, Bit / 2>(vectors, join);
+  return vectors[0];
+}
+
+template <class V>
+GSL_INLINE V sum_each(V* vectors) {
+  return fold_each(vectors, [](V a, V b) { return a + b; });
 }
 
 template <class V>
@@ -316,6 +428,10 @@ GSL_INLINE Lane<V> sum_lanes(V v) {
 template <class V>
 GSL_INLINE Lane<V> max_lanes(V v) {
   return fold_lanes(v, [](V a, V b) { return larger(a, b); });
+}
+
+GSL_INLINE Vec<float> sqrt_lanes(Vec<float> x) {
+  return from_lanes<float>([x](int i) { return std::sqrt(x[i]); });
 }
 
 // Rounds |x| < 2²² to the nearest integer, by adding a number so large that no fraction fits.

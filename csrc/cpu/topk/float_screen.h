@@ -38,8 +38,8 @@ class FloatScreen final : public ExactScorer<double> {
       for (int lane = 0; lane < kLanes<double>; ++lane) {
         slots[r].index[lane] = indices_[group.flat(job, lane) * keep + r];
       }
-      slots[r].score = exact_scores(job, group, panel, slots[r].index);
     }
+    rescore(job, group, panel, slots, keep);
     best.merge(keep, [&](int64_t r) { return slots[r]; });
 
     const double rounding = (job.dim + 16) * 0x1p-23, underflow = 1e-25;
@@ -87,12 +87,15 @@ class FloatScreen final : public ExactScorer<double> {
 // Returns false if the screen would not pay, or some row is too long for float32.
 inline bool screen_in_float32(Scheduler<double>& scheduler,
                               void (*select_floats)(const SelectJob&, const Runtime&)) {
-  if (!scheduler.tuning.screen_pays(scheduler.job.k + 2)) return false;
+  const Tuning<double>& tuning = scheduler.tuning;
+  const Product product = exact_product<float>(scheduler.job.pair);
+  if (tuning.screen_cycles(product, scheduler.job.k + 2) >= tuning.rival_of(Route::kFloat32Screen))
+    return false;
   const FloatScreen screen(scheduler.job, scheduler.runtime);
   if (!screen.usable) return false;
   scheduler.job.record(Route::kFloat32Screen);
   select_floats(screen.inner, scheduler.runtime);
-  scheduler.scan_all(screen, /*symmetric=*/false);
+  scheduler.scan_all(screen);
   return true;
 }
 

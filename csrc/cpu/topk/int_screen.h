@@ -1,6 +1,6 @@
 // The int16 and int8 screens: float32's exact top k, found with faster integer products.
 //
-// A screen ranks keys by an upper bound on the exact score, and keeps a few more than k. Those
+// A screen ranks keys by an upper bound on the exact score, and keeps more than k. Those
 // candidates are scored exactly. If the exact k-th beats the bound of the last candidate, it beats
 // every key left out; otherwise the row is unsettled, and is recomputed in float32.
 //
@@ -21,18 +21,18 @@
 
 namespace gsl::cpu::GSL_ISA {
 
+// The keys of a group's head.
 template <class T>
-const T* key_row(const SelectJob& job, const Group<T>& group, Int<T> index) {
-  const int64_t row = job.key_head(group.head) * job.keys + std::max<Int<T>>(index, 0);
-  return static_cast<const T*>(job.key) + row * job.dim;
+const T* keys_of(const SelectJob& job, const Group<T>& group) {
+  return static_cast<const T*>(job.key) + job.key_head(group.head) * job.keys * job.dim;
 }
 
 // Each lane's query against its own key, summed in the order of the exact tile.
 template <class T>
 Vec<T> exact_scores(const SelectJob& job, const Group<T>& group, const Vec<T>* panel,
                     IntVec<T> index) {
-  const T* rows[kLanes<T>];
-  for (int lane = 0; lane < kLanes<T>; ++lane) rows[lane] = key_row(job, group, index[lane]);
+  const T *keys = keys_of(job, group), *rows[kLanes<T>];
+  for (int i = 0; i < kLanes<T>; ++i) rows[i] = keys + std::max<int64_t>(index[i], 0) * job.dim;
   const auto sum_with = [&](auto add) {
     Vec<T> sum{};
     for_columns(rows, job.dim, [&](int64_t t, Vec<T> key) { sum = add(sum, panel[t], key, t); });
@@ -40,6 +40,33 @@ Vec<T> exact_scores(const SelectJob& job, const Group<T>& group, const Vec<T>* p
   };
   return job.pair == Pair::kL2 ? sum_with(AddFeature<T, Pair::kL2>{})
                                : sum_with(AddFeature<T, Pair::kDot>{});
+}
+
+// Gives `count` slots their exact scores. Two at a time hide each other's latency, unless the rows
+// are a multiple of 4 KB apart and would push each other out of the cache.
+template <class T>
+void rescore(const SelectJob& job, const Group<T>& group, const Vec<T>* panel, Slot<T>* slots,
+             int64_t count) {
+  constexpr int W = kLanes<T>;
+  const int64_t dim = job.dim, paired = dim >= W && dim * sizeof(T) % 4096 ? count / 2 * 2 : 0;
+  const auto sum_with = [&, keys = keys_of(job, group)](auto add) {
+    for (Slot<T>* two = slots; two < slots + paired; two += 2) {
+      const T* rows[2][W];
+      for (int set = 0; set < 2; ++set) {
+        for (int i = 0; i < W; ++i)
+          rows[set][i] = keys + std::max<int64_t>(two[set].index[i], 0) * dim;
+      }
+      Vec<T> sum[2] = {};
+      for_column_sets<T, 2>(
+          [&](int set, int i) { return rows[set][i]; }, dim,
+          [&](int set, int64_t t, Vec<T> key) { sum[set] = add(sum[set], panel[t], key, t); });
+      two[0].score = sum[0], two[1].score = sum[1];
+    }
+  };
+  job.pair == Pair::kL2 ? sum_with(AddFeature<T, Pair::kL2>{})
+                        : sum_with(AddFeature<T, Pair::kDot>{});
+  for (int64_t r = paired; r < count; ++r)
+    slots[r].score = exact_scores(job, group, panel, slots[r].index);
 }
 
 template <class Format>
@@ -70,8 +97,7 @@ class IntScreen final : public Scorer<float> {
     }
   }
 
-  // The most candidates that a settled row has needed so far.
-  int64_t deepest() const { return deepest_; }
+  Trial* trial = nullptr;  // during a probe
 
   // A panel ends with the queries' margins and steps.
   void pack(const Group<float>& group, Vec<float>* panel) const override {
@@ -109,10 +135,8 @@ class IntScreen final : public Scorer<float> {
     };
     const Slot<float> last = slots[keep - 1];
     Vec<float> worst = splat(kInfinity<float>);  // of the first k: at most the exact k-th
-    for (int64_t r = 0; r < job.k; ++r) {
-      slots[r].score = exact_scores(job, group, panel, slots[r].index);
-      worst = smaller(worst, slots[r].score);
-    }
+    rescore(job, group, panel, slots, job.k);
+    for (int64_t r = 0; r < job.k; ++r) worst = smaller(worst, slots[r].score);
     // Only the candidates whose bound reaches `worst` can be among the best k.
     Vec<int32_t> depth = splat<int32_t>(job.k);
     for (int64_t r = job.k; r < keep && lane_bits(open(slots[r], worst)); ++r) {
@@ -126,14 +150,14 @@ class IntScreen final : public Scorer<float> {
                        : drop_below<Pair::kDot>(group, lane, slots, depth[lane], floor[lane]);
     }
     const int32_t scored = max_lanes(left);
-    for (int32_t r = job.k; r < scored; ++r) {
-      slots[r].index = left > r ? slots[r].index : splat(-1);
-      slots[r].score = exact_scores(job, group, panel, slots[r].index);
-    }
+    for (int32_t r = job.k; r < scored; ++r) slots[r].index = left > r ? slots[r].index : splat(-1);
+    rescore(job, group, panel, slots + job.k, scored - job.k);
     best.restart();
     best.merge(scored, [&](int64_t r) { return slots[r]; });
     const Vec<int32_t> failed = open(last, best[job.k - 1].score);
-    raise_to(deepest_, int64_t{max_lanes(depth & ~failed)});
+    for (int lane = 0; trial && lane < group.size; ++lane) {
+      trial->add(failed[lane] ? Trial::kUnsettled : depth[lane], scored);
+    }
     return lane_bits(failed) & group.live();
   }
 
@@ -176,45 +200,78 @@ class IntScreen final : public Scorer<float> {
 
   // The mean of a sample of each head's keys.
   void find_centres() {
-    const int64_t sample = std::min<int64_t>(job.keys, 256);
+    const int64_t sample = std::min<int64_t>(job.keys, 128), dim = job.dim;
+    const float share = 1.0f / sample;
     std::fill_n(centres_.data(), job.key_heads * job.dim, 0.0f);
     for (int64_t head = 0; head < job.key_heads; ++head) {
       for (int64_t i = 0; i < sample; ++i) {
         const int64_t row = head * job.keys + i * job.keys / sample;
         const float* key = static_cast<const float*>(job.key) + row * job.dim;
-        for (int64_t t = 0; t < job.dim; ++t) centres_[head * job.dim + t] += key[t] / sample;
+        float* centre = &centres_[head * dim];
+        for (int64_t t = 0; t < dim; ++t) centre[t] += key[t] * share;
       }
     }
   }
 
   void quantise(const float* x, int64_t heads, int64_t rows, const Runtime& runtime,
                 Quantised& to) {
-    const int64_t dim = job.dim, total = heads * rows, per_centre = total / job.key_heads;
+    const int64_t total = heads * rows, per_centre = total / job.key_heads;
     to.words.reserve(total * words_);
     for (Buffer<float>* each : {&to.step, &to.length, &to.margin, &to.bias}) {
       std::fill_n(each->reserve(total + kBlock) + total, kBlock, 0.0f);  // for the last tile
     }
-    parallel_ranges(runtime, total, 40 + dim / 2.0, [&](int64_t begin, int64_t end) {
-      float residual = 0;
-      for (int64_t i = begin; i < end; ++i) {
-        const float *row = x + i * dim, *centre = &centres_[i / per_centre * dim];
-        Vec<float> squares{}, products{};
-        along_row<float>(dim, [&](int64_t, auto get, auto) {
-          const Vec<float> centred = get(row) - get(centre);
-          squares = Math::fma(centred, centred, squares);
-          products = Math::fma(centred, get(centre), products);
-        });
-        const float squared = sum_lanes(squares), length = std::max(std::sqrt(squared), kShortest);
-        if (!(length <= kLongest)) usable = false;  // not finite, or too long for the bounds
-        to.length[i] = length;
-        to.bias[i] = job.pair == Pair::kL2 ? -squared * (1 - 2 * rounding_) : sum_lanes(products);
-        const Rounding rounding =
-            Format::quantise({row, centre, dim, words_}, length, &to.words[i * words_]);
-        to.step[i] = rounding.step;
-        residual = std::max(residual, rounding.residual);
+    parallel_ranges(runtime, total, 40.0 + job.dim, [&](int64_t begin, int64_t end) {
+      Vec<float> squares{};
+      for (int64_t first = begin, last; first < end; first = last) {
+        const int64_t head = first / per_centre;
+        last = std::min({end, first + W, (head + 1) * per_centre});
+        squares = larger(quantise_rows(x, first, last - first, head, to), squares);
       }
-      raise_to(residual_, residual);
+      raise_to(residual_, Format::residual(max_lanes(squares), job.dim));
     });
+  }
+
+  // Quantises `count` rows from `first`, and returns their residuals' squared lengths. With a row
+  // in each lane, the sums across lanes, the roots and the divisions are shared.
+  Vec<float> quantise_rows(const float* x, int64_t first, int count, int64_t head, Quantised& to) {
+    const int64_t dim = job.dim;
+    const float *rows = x + first * dim, *centre = &centres_[head * dim];
+    Vec<float> squares[W] = {}, products[W] = {}, extents[W] = {};
+    for (int i = 0; i < count; ++i) {
+      Vec<float> square{}, product{};
+      typename Format::Extent extent;
+      along_row<float>(dim, [&](int64_t t, auto get, auto) __attribute__((always_inline)) {
+        const Vec<float> centred = get(rows + i * dim) - get(centre);
+        square += centred * centred;
+        product += centred * get(centre);
+        extent.add(t, centred * centred);
+      });
+      squares[i] = square, products[i] = product, extents[i] = extent.finish();
+    }
+    const Vec<float> squared = sum_each(squares), root = sqrt_lanes(squared);
+    if (beats(root, splat(kLongest))) usable = false;  // not finite, or too long for the bounds
+    const Vec<float> length = larger(root, splat(kShortest)), step = Format::steps(extents, length);
+    const Vec<float> bias =
+        job.pair == Pair::kL2 ? -squared * (1 - 2 * rounding_) : sum_each(products);
+    store_first(&to.length[first], length, count);
+    store_first(&to.step[first], step, count);
+    store_first(&to.bias[first], bias, count);
+    const Vec<float> factor = 1 / step;
+    std::fill_n(squares, W, Vec<float>{});
+    for (int i = 0; i < count; ++i) {
+      char *out = reinterpret_cast<char*>(&to.words[(first + i) * words_]), *end = out + 4 * words_;
+      const Vec<float> own = splat(factor[i]);
+      Vec<float> square{};
+      along_row<float>(dim, [&](int64_t t, auto get, auto) __attribute__((always_inline)) {
+        __builtin_prefetch(rows + (i + W) * dim + t);
+        const auto integers = Format::round(get(rows + i * dim) - get(centre), own, square);
+        t + W <= dim ? void(std::memcpy(out, &integers, sizeof integers))
+                     : copy_first(out, integers, end - out);
+        out += sizeof integers;
+      });
+      squares[i] = square;
+    }
+    return sum_each(squares);
   }
 
   // Bounds how far two orders of summing a lane's inner product can differ, underflow included.
@@ -241,18 +298,20 @@ class IntScreen final : public Scorer<float> {
   int32_t drop_below(const Group<float>& group, int lane, Slot<float>* slots, int32_t depth,
                      float floor) const {
     constexpr int N = 4;
+    const float* keys = keys_of(job, group);
     const float* query = static_cast<const float*>(job.query) + group.flat(job, lane) * job.dim;
     int32_t left = job.k;
     for (int32_t first = job.k; first < depth; first += N) {
-      const float* key[N];
+      const float* key[2 * N];  // and the next N, which are seldom in cache
       Vec<float> sum[N] = {};
       GSL_UNROLL
-      for (int i = 0; i < N; ++i) {
-        key[i] = key_row(job, group, slots[std::min(first + i, depth - 1)].index[lane]);
+      for (int i = 0; i < 2 * N; ++i) {
+        key[i] = keys + slots[std::min(first + i, depth - 1)].index[lane] * job.dim;
       }
-      along_row<float>(job.dim, [&](int64_t, auto get, auto) __attribute__((always_inline)) {
+      along_row<float>(job.dim, [&](int64_t t, auto get, auto) __attribute__((always_inline)) {
         GSL_UNROLL
         for (int i = 0; i < N; ++i) {
+          __builtin_prefetch(key[N + i] + t);
           sum[i] = add_feature<P, Math>(sum[i], get(query), get(key[i]), sum[i]);
         }
       });
@@ -273,32 +332,40 @@ class IntScreen final : public Scorer<float> {
   Quantised keys_, own_queries_;
   const Quantised* queries_;
   std::atomic<float> residual_{0};
-  mutable std::atomic<int64_t> deepest_{0};
 };
 
-// Returns false if the screen would not pay, as when a probe leaves many rows unsettled.
-inline bool screen_in_int16(Scheduler<float>& scheduler) {
+// Returns false if the screen would not pay. `keep` is a guess at how many candidates a query
+// needs, which a probe corrects: near-duplicates, for one, lie closer than a bound can tell apart.
+template <class Format>
+bool screen_in(Scheduler<float>& scheduler, Route route, Product product, int64_t keep) {
   const Tuning<float>& tuning = scheduler.tuning;
-  if (!tuning.screen_pays(tuning.int16_keep())) return false;
-  const IntScreen<Int16> screen(scheduler.job, scheduler.runtime, tuning.int16_keep());
+  const double rival = tuning.rival_of(route);
+  if (tuning.screen_cycles(product, keep) >= rival) return false;
+  IntScreen<Format> screen(scheduler.job, scheduler.runtime, keep);
   if (!screen.usable) return false;
-  if (tuning.probe_pays() && scheduler.probe(screen) > kProbed / 4) return false;
-  scheduler.job.record(Route::kInt16Screen);
-  scheduler.scan_all(screen);
+  if (tuning.probe_pays()) {
+    Trial trial;
+    screen.keep = tuning.most_candidates(product, keep, rival);
+    screen.trial = &trial;
+    scheduler.probe(screen);
+    screen.trial = nullptr;
+    screen.keep = tuning.best_candidates(product, trial, rival);
+    if (!screen.keep) return false;
+  }
+  scheduler.job.record(route);
+  scheduler.scan_all(screen, product);
   return true;
 }
 
-// int8's margin is wide, so the probe also measures how many candidates a row needs.
+inline bool screen_in_int16(Scheduler<float>& scheduler) {
+  return screen_in<Int16>(scheduler, Route::kInt16Screen, kInt16Product,
+                          scheduler.tuning.int16_keep());
+}
+
 inline bool screen_in_int8([[maybe_unused]] Scheduler<float>& scheduler) {
 #ifdef GSL_INT8
-  const int64_t most = scheduler.tuning.int8_keep(), k = scheduler.job.k;
-  if (!most) return false;
-  IntScreen<Int8> screen(scheduler.job, scheduler.runtime, most);
-  if (!screen.usable || scheduler.probe(screen) > 0) return false;
-  screen.keep = std::min(most, screen.deepest() + (screen.deepest() - k) / 5 + 3);
-  scheduler.job.record(Route::kInt8Screen);
-  scheduler.scan_all(screen);
-  return true;
+  return scheduler.job.dim <= 2048 &&
+         screen_in<Int8>(scheduler, Route::kInt8Screen, kInt8Product, scheduler.tuning.int8_keep());
 #else
   return false;
 #endif

@@ -120,7 +120,7 @@ bool multiply_nonzeros(Scheduler<T>& scheduler) {
   const NonzerosScorer<T> scorer(scheduler.job, scheduler.runtime);
   if (!scorer.usable) return false;
   scheduler.job.record(Route::kNonzeros);
-  scheduler.scan_all(scorer, /*symmetric=*/false);
+  scheduler.scan_all(scorer);
   return true;
 }
 

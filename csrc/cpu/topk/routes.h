@@ -9,6 +9,6 @@ namespace gsl::cpu {
 // once for both its rows, with the keys shared among threads, or again for a screen's unsettled
 // rows.
 GSL_ENUM(Route, kCsr, kAdditive, kTree, kNonzeros, kInt8Screen, kInt16Screen, kFloat32Screen,
-         kExact, kTriangle, kSplitKeys, kUnsettled)
+         kFewQueries, kExact, kTriangle, kSplitKeys, kUnsettled)
 
 }  // namespace gsl::cpu

@@ -4,13 +4,13 @@
 
 #include "cpu/topk/additive.h"
 #include "cpu/topk/csr.h"
+#include "cpu/topk/few_queries.h"
 #include "cpu/topk/float_screen.h"
 #include "cpu/topk/nonzeros.h"
 #include "cpu/topk/tree.h"
 
 namespace gsl::cpu::GSL_ISA {
 
-// A route that returns false has found data that it cannot serve, and the next one is tried.
 template <class T>
 void select(const SelectJob& job, const Runtime& runtime) {
   const int64_t entries = job.heads * job.queries * job.k;
@@ -22,20 +22,26 @@ void select(const SelectJob& job, const Runtime& runtime) {
 
   Scheduler<T> scheduler(job, runtime);
   const Tuning<T>& tuning = scheduler.tuning;
-  const bool l2 = job.pair == Pair::kL2, dot_or_l2 = l2 || job.pair == Pair::kDot;
-  if (tree_pays(tuning) && Forest<T>::search_trees(job, runtime)) return;
-  if (dot_or_l2 && tuning.nonzeros_pay() && multiply_nonzeros(scheduler)) return;
+  const bool dot_or_l2 = job.pair == Pair::kDot || job.pair == Pair::kL2;
+  const bool screens = kFastInt16 && dot_or_l2 && !job.key_bias && !job.float_mask() &&
+                       job.dim >= 16 && job.dim <= 16384;
+  const bool few = job.queries <= kFewQueries<T> && job.dim >= kLanes<T>;
 
-  const bool bounded = dot_or_l2 && !job.key_bias && !job.float_mask() && job.dim <= 16384;
-  if (kFastInt16 && bounded && job.dim >= 16 && tuning.reuses_keys(128)) {
-    if constexpr (std::is_same_v<T, float>) {
-      if (screen_in_int8(scheduler) || screen_in_int16(scheduler)) return;
-    } else {
-      if (screen_in_float32(scheduler, select<float>)) return;
-    }
+  // The first route that applies runs, unless it finds that it cannot serve the data or would not
+  // pay, and returns false.
+  // clang-format off
+  if (tree_pays(tuning)                    && Forest<T>::search_trees(job, runtime))       return;
+  if (dot_or_l2 && tuning.nonzeros_pay()   && multiply_nonzeros(scheduler))                return;
+  if constexpr (std::is_same_v<T, float>) {
+    if (screens                            && screen_in_int8(scheduler))                   return;
+    if (screens                            && screen_in_int16(scheduler))                  return;
+  } else {
+    if (screens                            && screen_in_float32(scheduler, select<float>)) return;
   }
+  if (few                                  && transpose_keys(scheduler))                   return;
+  // clang-format on
   job.record(Route::kExact);
-  scheduler.scan_all(ExactScorer<T>(job, job.key));
+  scheduler.scan_all(ExactScorer<T>(job, job.key), tuning.exact());
 }
 
 }  // namespace gsl::cpu::GSL_ISA

@@ -19,51 +19,72 @@ struct KeyIds {
   int32_t operator[](int j) const { return ids ? ids[j] : lowest + j; }
 };
 
+// A bar that `score` beats. It is NaN, which everything beats, where the score is infinite.
+template <class V>
+GSL_INLINE V just_below(V score) {
+  using Limits = std::numeric_limits<Lane<V>>;
+  return score - (Math::abs(score) * Limits::epsilon() + Limits::min()) + (score - score);
+}
+
 struct AnyLane {
   uint32_t operator()(int) const { return ~0u; }
 };
 
-// The keys of a block that some lane hit. Each entry is `position << 16 | a bit for each lane`.
-struct Hits {
-  uint32_t queue[kBlock * kLanes<float> + 1];
-  int size;
+// A bit for each key of a block and each lane.
+template <class T>
+class Hits {
+  static constexpr int W = kLanes<T>, kKeys = 64 / W;  // in a word
 
-  // Finds where `score(j)` beats `bar(j)`, in the `live` lanes that `allowed(j)` has too. Most
-  // runs of keys hold no hit, and a first pass drops those without a branch.
+ public:
+  // Finds where `score(j)` beats `bar(j)`, in the `live` lanes that `allowed(j)` has too. No branch
+  // and no address depends on a score, as it would stall the CPU.
   template <class Score, class Bar, class Allowed>
   GSL_INLINE void find(int keys, uint32_t live, Score score, Bar bar, Allowed allowed) {
-    constexpr int kKeysAtOnce = 6;
-    int runs[kBlock / kKeysAtOnce + 1], count = 0, found = 0, j = 0;
-    for (; j + kKeysAtOnce <= keys; j += kKeysAtOnce) {
-      runs[count] = j;
-      count += (any_beats<kKeysAtOnce>([&](int i) { return score(j + i); },
-                                       [&](int i) { return bar(j + i); }) &
-                live) != 0;
-    }
-    const auto check = [&](int at) __attribute__((always_inline)) {
-      const uint32_t lanes = beats(score(at), bar(at)) & allowed(at) & live;
-      queue[found] = at << 16 | lanes;
-      found += lanes != 0;
+    constexpr uint32_t kAll = (1u << W) - 1;
+    const uint64_t all_live = ~uint64_t{0} / kAll * live;
+    uint32_t filled = 0;
+    const auto put = [&](int w, uint64_t word) __attribute__((always_inline)) {
+      filled |= uint32_t{(words_[w] = word & all_live) != 0} << w;
     };
-    for (int run = 0; run < count; ++run) {
+    for (int w = 0, j = 0; j + kKeys <= keys; ++w, j += kKeys) {
+      uint64_t on = 0;
       GSL_UNROLL
-      for (int i = 0; i < kKeysAtOnce; ++i) check(runs[run] + i);
+      for (int i = 0; i < kKeys; ++i) on |= uint64_t{allowed(j + i) & kAll} << i * W;
+      put(w,
+          on & each_beats([&](int i) { return score(j + i); }, [&](int i) { return bar(j + i); }));
     }
-    for (; j < keys; ++j) check(j);
-    size = found;
+    if (const int rest = keys % kKeys) {
+      uint64_t word = 0;
+      for (int j = keys - 1; j >= keys - rest; --j)
+        word = word << W | (beats(score(j), bar(j)) & allowed(j));
+      put(keys / kKeys, word);
+    }
+    filled_ = filled;
   }
 
-  // Calls `use(position, lane)` for each hit. A vector's other hits go to the back of the queue,
-  // because an inner loop over them would be mispredicted.
+  bool any() const { return filled_; }
+  uint32_t lanes(uint32_t j) const { return words_[j / kKeys] >> j % kKeys * W & ((1u << W) - 1); }
+
+  int count(int keys) const {
+    int total = 0;
+    for (int w = 0; w * kKeys < keys; ++w) total += __builtin_popcountll(words_[w]);
+    return total;
+  }
+
+  // Calls `use(j, lane)` for each hit. One loop, as an inner one would be mispredicted.
   template <class Use>
   GSL_INLINE void drain(Use use) {
-    for (int at = 0, end = size; at < end; ++at) {
-      const uint32_t hit = queue[at], rest = hit & (hit - 1);
-      queue[end] = rest;
-      end += uint16_t(rest) != 0;
-      use(hit >> 16, __builtin_ctz(hit));
+    for (uint32_t filled = filled_; filled;) {
+      const uint32_t w = __builtin_ctz(filled), bit = __builtin_ctzll(words_[w]);
+      words_[w] &= words_[w] - 1;
+      filled &= filled - (words_[w] == 0);
+      use(w * kKeys + bit / W, bit % W);
     }
   }
+
+ private:
+  uint64_t words_[kBlock / kKeys];
+  uint32_t filled_;  // a bit for each word that is not 0
 };
 
 template <class T>
@@ -72,9 +93,11 @@ class Best {
   static constexpr int W = kLanes<T>;
 
  public:
-  // Starts again, for the best `k`. Lists that one thread holds may share `scratch`.
-  void reset(int64_t k, Buffer<E>* scratch) {
+  // Starts again, for the best `k` in the first `lanes` lanes. Lists that one thread holds may
+  // share `scratch`.
+  void reset(int64_t k, Buffer<E>* scratch, int lanes = W) {
     k_ = k;
+    lanes_ = lanes;
     size_ = network_size(k);
     scratch_ = scratch;
     list_.reserve(E::kParts * size_);
@@ -97,9 +120,9 @@ class Best {
   // Offers a block of scores to the `live` lanes. `allowed(j)` gives those that may take key j.
   template <class Score, class Allowed = AnyLane>
   GSL_INLINE void offer(Score score, int keys, KeyIds ids, uint32_t live, Allowed allowed = {}) {
-    Hits hits;
+    Hits<T> hits;
     hits.find(keys, live, score, [to_beat = bar(ids.lowest)](int) { return to_beat; }, allowed);
-    if (hits.size) take(score, ids, hits);
+    if (hits.any()) take(score, keys, ids, hits);
   }
 
   GSL_INLINE void push(int lane, T score, int32_t index) {
@@ -119,13 +142,15 @@ class Best {
     std::fill_n(count_, W, 0);
   }
 
-  // Merges the slots `slot(0)` to `slot(count - 1)`; `count <= network_size(k)`.
+  // Merges the slots `slot(0)` to `slot(count - 1)`.
   template <class Slots>
   GSL_INLINE void merge(int64_t count, Slots slot) {
-    if (count == 0) return;
-    E* to = empty_ ? list_.data() : scratch_->reserve(E::kParts * size_);
-    for (int64_t i = 0; i < count; ++i) E::pack(slot(i), to + i, size_);
-    merge_packed(to, count);
+    for (int64_t done = 0; done < count; done += size_) {
+      const int64_t size = size_, now = std::min(size, count - done);
+      E* to = empty_ ? list_.data() : scratch_->reserve(E::kParts * size);
+      for (int64_t i = 0; i < now; ++i) E::pack(slot(done + i), to + i, size);
+      merge_packed(to, now);
+    }
   }
 
   // Each lane's entry in this place, counted from the best. Call `flush` first.
@@ -133,46 +158,45 @@ class Best {
 
  private:
   template <class Score>
-  __attribute__((noinline)) void take(Score score, KeyIds ids, Hits& hits) {
-    // Where most lanes hit, as in the first block or on sorted keys, merging whole vectors is
-    // cheaper than buffering hit by hit. A sample of the hits decides.
-    int sample = 0;
-    if (hits.size >= kRun) {
-      for (int i = 0; i < kRun; ++i) {
-        sample += __builtin_popcount(uint16_t(hits.queue[i * hits.size / kRun]));
-      }
+  __attribute__((noinline)) void take(Score score, int keys, KeyIds ids, Hits<T>& hits) {
+    // Where most lanes hit, as on sorted keys, merging whole vectors is cheaper than buffering hit
+    // by hit, unless the list is far longer.
+    const int count = hits.count(keys), most = std::max(1, size_ <= 32 ? W / 4 : W / 2);
+    const int fewest = std::max<int64_t>(kRun, size_ / 2);
+    int hit[kBlock + 1], size = 0;
+    if (count > fewest * most && 2 * count > keys) {
+      for (int j = 0; j < keys; ++j) hit[size] = j, size += hits.lanes(j) != 0;
     }
-    if (sample <= kRun * std::max(1, size_ <= 32 ? W / 4 : W / 2)) {
+    if (size < fewest || count <= size * most) {
       return hits.drain([&](int j, int lane) { push(lane, score(j)[lane], ids[j]); });
     }
     const IntVec<T> lane_bit = 1 << lane_numbers<T>();
-    for (int64_t done = 0; done < hits.size; done += size_) {
-      merge(std::min(size_, hits.size - done), [&](int64_t i) {
-        const Int<T> hit = hits.queue[done + i], j = hit >> 16;
-        return Slot<T>{score(j), (lane_bit & hit) != 0 ? splat<Int<T>>(ids[j]) : splat<Int<T>>(-1)};
-      });
-    }
+    merge(size, [&](int64_t i) {
+      const int j = hit[i];
+      const auto on = (lane_bit & Int<T>(hits.lanes(j))) != 0;
+      return Slot<T>{score(j), on ? splat<Int<T>>(ids[j]) : splat<Int<T>>(-1)};
+    });
   }
 
   __attribute__((noinline)) void merge_packed(E* entries, int64_t count) {
     const int64_t sorted = network_size(count);
-    for (int64_t part = 0; part < E::kParts * size_; part += size_) {
-      for (int64_t i = count; i < (empty_ ? size_ : sorted); ++i) entries[part + i] = E{};
-      sort_entries(entries + part, sorted);
-      if (!empty_) merge_entries(&list_[part], size_, entries + part, count);
+    for (int part = 0; part < E::kParts; ++part) {
+      E* own = entries + part * size_;
+      for (int64_t i = count; i < (empty_ ? size_ : sorted); ++i) own[i] = E{};
+      if (part >= lanes_) continue;
+      sort_lanes(own, count, ceil_div(lanes_ - part, E::kParts));
+      if (!empty_) merge_entries(&list_[part * size_], size_, own, count);
     }
     empty_ = false;
     kth_ = (*this)[k_ - 1];
-    // Strictly below the k-th score; NaN if that is infinite, where nothing is strictly below.
-    const Vec<T> s = kth_.score;
-    using Limits = std::numeric_limits<T>;
-    below_kth_ = s - (Math::abs(s) * Limits::epsilon() + Limits::min()) + (s - s);
+    below_kth_ = just_below(kth_.score);
   }
 
   Slot<T> kth_;  // an empty entry's score is NaN
   Vec<T> below_kth_;
   Int<T> count_[W];
   int64_t k_, size_;
+  int lanes_;
   bool empty_;
   Buffer<E> list_;  // [parts, size], sorted
   Buffer<Slot<T>> waiting_;

@@ -28,7 +28,8 @@ struct Entry;
 template <>
 struct Entry<float> {
   static constexpr int kParts = 2;  // vectors of entries for one slot
-  Vec<std::conditional_t<kBytes == 64, int64_t, double>> bits;
+  using Word = std::conditional_t<kBytes == 64, int64_t, double>;
+  Vec<Word> bits;
 
   static GSL_INLINE void order(Entry& high, Entry& low) {
     const auto a = high.bits, b = low.bits;
@@ -57,6 +58,7 @@ struct Entry<float> {
 template <>
 struct Entry<double> {
   static constexpr int kParts = 1;
+  using Word = int64_t;
   Vec<uint64_t> score;
   Vec<int64_t> index;
 

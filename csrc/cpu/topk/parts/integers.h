@@ -1,7 +1,12 @@
 // Quantises rows to int16 or int8 for int_screen.h, and multiplies them.
 //
-// A row of `dim` features becomes `words` 32-bit words, and word t holds the features t,
-// t + words, ...: any pairing gives the same sum.
+// A row is `step`·(its integers + a residual). The integers are packed in order into 32-bit words,
+// and zeros fill the last. A format has:
+//
+// - `Extent`, which is shown the squares of a row's vectors, and `steps`, which gives the steps of
+//   as many rows as there are lanes from their extents and lengths;
+// - `round`, which gives a vector's integers, and `residual`, which sums up their rounding;
+// - `multiply`, for a block of words.
 #pragma once
 
 #include "cpu/parallel.h"
@@ -9,46 +14,22 @@
 
 namespace gsl::cpu::GSL_ISA {
 
-// A row minus its centre.
-struct Centred {
-  const float *row, *centre;
-  int64_t dim, words;
-
-  // The features in place `part` of the words from `t`; zeros past the last word and feature.
-  GSL_INLINE Vec<float> operator()(int64_t t, int part) const {
-    const int64_t from = part * words + t, count = std::min(words - t, dim - from);
-    if (count >= kLanes<float>) return load(row + from) - load(centre + from);
-    if (count <= 0) return Vec<float>{};
-    return load_first(row + from, count) - load_first(centre + from, count);
-  }
-
-  GSL_INLINE void put(int32_t* to, int64_t t, Vec<uint32_t> v) const {
-    words - t >= kLanes<float> ? store(to + t, Vec<int32_t>(v))
-                               : store_first(to + t, Vec<int32_t>(v), words - t);
-  }
-};
-
-// The row is `step`·(its integers + a residual of at most this length).
-struct Rounding {
-  float step, residual;
-};
-
 constexpr float kShortest = 1e-15f, kLongest = 1e15f;  // of rows, so that squares stay in range
 
 // Rows are scaled to length 32,000, so that a product plus its margin cannot overflow int32.
 struct Int16 {
   static constexpr int kPerWord = 2;
 
-  static Rounding quantise(const Centred x, float length, int32_t* to) {
-    const float factor = 32000 / length;
-    for (int64_t t = 0; t < x.words; t += kLanes<float>) {
-      const auto integers = [&](int part) {
-        return Vec<uint32_t>(round_to_int(x(t, part) * factor));
-      };
-      x.put(to, t, (integers(0) & 0xFFFF) | integers(1) << 16);
-    }
-    return {length / 32000, 0.51f * std::sqrt(float(x.dim))};
+  struct Extent {
+    GSL_INLINE void add(int64_t, Vec<float>) {}
+    GSL_INLINE Vec<float> finish() { return Vec<float>{}; }
+  };
+  static GSL_INLINE Vec<float> steps(Vec<float>*, Vec<float> lengths) { return lengths / 32000; }
+
+  static GSL_INLINE auto round(Vec<float> x, Vec<float> factor, Vec<float>&) {
+    return __builtin_convertvector(round_to_int(x * factor), Vec<int16_t, kBytes / 2>);
   }
+  static float residual(float, int64_t dim) { return 0.51f * std::sqrt(float(dim)); }
 
   static int64_t panel_size(int64_t words) { return words; }
   static void finish_panel(Vec<int32_t>*, int64_t) {}
@@ -79,42 +60,47 @@ struct Int16 {
 // saturate. A sum starts at minus what that adds, may wrap on the way, and is widened after each
 // chunk of words. Each half of a chunk is at most 181 long, so the true sum fits.
 struct Int8 {
-  static constexpr int kPerWord = 4;
+  static constexpr int kPerWord = 4, kLimit = 90, kChunk = 16;
 
-  static Rounding quantise(const Centred x, float, int32_t* to) {
-    constexpr int W = kLanes<float>;
-    Vec<float> peaks{};
-    float longest = 0;  // squared
-    for (int64_t chunk = 0; chunk < x.words; chunk += kChunk) {
-      Vec<float> halves[2] = {};
-      for (int64_t t = chunk; t < std::min(x.words, chunk + kChunk); t += W) {
-        GSL_UNROLL
-        for (int part = 0; part < 4; ++part) {
-          const Vec<float> v = x(t, part);
-          peaks = larger(Math::abs(v), peaks);
-          halves[part / 2] = Math::fma(v, v, halves[part / 2]);
-        }
-      }
-      longest = std::max({longest, sum_lanes(halves[0]), sum_lanes(halves[1])});
+  class Extent {
+   public:
+    GSL_INLINE void add(int64_t t, Vec<float> squares) {
+      if (t % (kChunk * kPerWord) == 0) close_chunk();
+      peaks_ = larger(squares, peaks_);
+      chunk_ += squares;
     }
+
+    // The largest lane is the square of the least step that keeps the row within its limits.
     // Rounding makes a half at most √32 / 2 longer.
-    const float step =
-        std::max(std::max(max_lanes(peaks), kShortest) / kLimit, std::sqrt(longest) / 178);
-    Vec<float> squares{};
-    for (int64_t t = 0; t < x.words; t += W) {
-      Vec<uint32_t> bytes{};
-      GSL_UNROLL
-      for (int part = 0; part < 4; ++part) {
-        const Vec<float> scaled = x(t, part) * (1 / step);
-        const Vec<int32_t> integers = round_to_int(scaled);
-        const Vec<float> residual = scaled - __builtin_convertvector(integers, Vec<float>);
-        squares = Math::fma(residual, residual, squares);
-        bytes |= (Vec<uint32_t>(integers) + kLimit) << 8 * part;
-      }
-      x.put(to, t, bytes);
+    GSL_INLINE Vec<float> finish() {
+      close_chunk();
+      return larger(peaks_ * (1.0f / (kLimit * kLimit)), halves_ * (1.0f / (178 * 178)));
     }
-    return {step, std::sqrt(sum_lanes(squares))};
+
+   private:
+    // Lanes 0, 1, 4 and 5 hold one half of a chunk, and the others the other.
+    GSL_INLINE void close_chunk() {
+      const Vec<float> sums = chunk_ + shuffle<Swap<4>>(chunk_, chunk_);
+      halves_ = larger(sums + shuffle<Swap<1>>(sums, sums), halves_);
+      chunk_ = Vec<float>{};
+    }
+
+    Vec<float> peaks_ = splat(kShortest * kShortest), chunk_{}, halves_{};
+  };
+
+  static GSL_INLINE Vec<float> steps(Vec<float>* extents, Vec<float>) {
+    return sqrt_lanes(fold_each(extents, [](auto a, auto b) { return larger(a, b); }));
   }
+
+  // Adds the residuals' squares to `squares`.
+  static GSL_INLINE int64_t round(Vec<float> x, Vec<float> factor, Vec<float>& squares) {
+    // A sum with this has no room for a fraction, and its lowest byte is the integer plus kLimit.
+    const Vec<float> shift = splat(0x1.8p23f + kLimit), shifted = Math::fma(x, factor, shift);
+    const Vec<float> residual = Math::fma(x, factor, shift - shifted);
+    squares = Math::fma(residual, residual, squares);
+    return lowest_bytes(Vec<int32_t>(shifted));
+  }
+  static float residual(float squares, int64_t) { return std::sqrt(squares); }
 
   // A panel is signed, and ends with each chunk's starting sum.
   static int64_t panel_size(int64_t words) { return words + ceil_div(words, kChunk); }
@@ -138,11 +124,12 @@ struct Int8 {
   }
 
  private:
-  static constexpr int kLimit = 90, kChunk = 16;
-
   template <int Groups, class Finish>
-  __attribute__((noinline)) static void tiles(const Block<int32_t> block,
-                                              const Vec<int32_t>* margins, const Finish finish) {
+  __attribute__((noinline)) static void tiles(const Block<int32_t>& given,
+                                              const Vec<int32_t>* margins,
+                                              const Finish& given_finish) {
+    const auto block = given;  // copies, as in `score_tiles`
+    const Finish finish = given_finish;
     constexpr int Keys = 6;
     const Vec<int32_t> ones = splat(0x10001);
     for (int64_t j = 0; j < block.keys; j += Keys) {

@@ -7,6 +7,8 @@
 
 #include "cpu/topk/parts/mask.h"
 #include "cpu/topk/parts/scorer.h"
+#include "cpu/topk/parts/sieve.h"
+#include "cpu/topk/tuning.h"
 
 namespace gsl::cpu::GSL_ISA {
 
@@ -31,7 +33,7 @@ class Scan {
     panels_.reserve(size_ * scorer.panel_size);
     for (int g = 0; g < size_; ++g) {
       groups_[g].load(scorer.job, queries.part(g * W, W));
-      best_[g].reset(scorer.keep, &entries_);
+      best_[g].reset(scorer.keep, &entries_, groups_[g].size);
       scorer.pack(groups_[g], panel(g));
     }
   }
@@ -49,30 +51,15 @@ class Scan {
 
   // Offers group g its pair scores with `keys` keys from `first`. Overwrites them with the ranks.
   void offer(int g, Vec<T>* scores, int64_t head_start, int32_t first, int keys) {
-    const SelectJob& job = scorer_->job;
-    const Group<T>& group = groups_[g];
-    const uint32_t live = group.live();
     const auto ranks = [scores](int j) -> const Vec<T>& { return scores[j]; };
-    if (job.key_bias) {
-      const T* bias = static_cast<const T*>(job.key_bias) + head_start + first;
-      for (int j = 0; j < keys; ++j) scores[j] += bias[j];
-    }
-    if (job.mask) {
-      Vec<T> mask[kBlock];
-      load_mask(job, group, first, keys, mask);
-      if (job.float_mask()) {
-        const Vec<T> scale = group.scale(job);
-        for (int j = 0; j < keys; ++j) scores[j] = masked_rank(scores[j], scale, mask[j]);
+    const uint32_t live = groups_[g].live();
+    rank(groups_[g], scores, head_start, first, keys, [&](auto eligible) {
+      if constexpr (std::is_same_v<decltype(eligible), AllEligible>) {
+        best_[g].offer(ranks, keys, {first}, live);
+      } else {
+        best_[g].offer(ranks, keys, {first}, live, [&](int j) { return lane_bits(eligible(j)); });
       }
-      best_[g].offer(ranks, keys, {first}, live, [&](int j) {
-        return lane_bits(group.sees(first + j) & (mask[j] != -kInfinity<T>));
-      });
-    } else if (group.sees_all(first, first + keys)) {
-      best_[g].offer(ranks, keys, {first}, live);
-    } else {
-      best_[g].offer(ranks, keys, {first}, live,
-                     [&](int j) { return lane_bits(group.sees(first + j)); });
-    }
+    });
   }
 
   // Merges what another scan of the same queries found.
@@ -100,6 +87,31 @@ class Scan {
   }
 
  private:
+  // Turns a block's pair scores into ranks, and calls `use(eligible)`, where `eligible(j)` is true
+  // in the lanes that may take key j.
+  template <class Use>
+  GSL_INLINE void rank(const Group<T>& group, Vec<T>* scores, int64_t head_start, int32_t first,
+                       int keys, Use use) const {
+    const SelectJob& job = scorer_->job;
+    if (job.key_bias) {
+      const T* bias = static_cast<const T*>(job.key_bias) + head_start + first;
+      for (int j = 0; j < keys; ++j) scores[j] += bias[j];
+    }
+    if (job.mask) {
+      Vec<T> mask[kBlock];
+      load_mask(job, group, first, keys, mask);
+      if (job.float_mask()) {
+        const Vec<T> scale = group.scale(job);
+        for (int j = 0; j < keys; ++j) scores[j] = masked_rank(scores[j], scale, mask[j]);
+      }
+      use([&](int j) { return group.sees(first + j) & (mask[j] != -kInfinity<T>); });
+    } else if (group.sees_all(first, first + keys)) {
+      use(AllEligible());
+    } else {
+      use([&](int j) { return group.sees(first + j); });
+    }
+  }
+
   void run_groups(int from, int to, int part, int parts) {
     const SelectJob& job = scorer_->job;
     int64_t begin = job.keys, end = 0, needed = 0;
@@ -119,7 +131,43 @@ class Scan {
     run_blocks(from, to, begin, end, part, parts);
   }
 
+  // Each part sieves some of the first keys, which sets a bar that few of the others pass.
   void run_blocks(int from, int to, int64_t begin, int64_t end, int part, int parts) {
+    const int64_t sieved = keys_to_sieve(scorer_->keep, ceil_div(end - begin, parts));
+    const int64_t own = begin + part * sieved;
+    for (int g = from; g < to && sieved; g += kTileGroups) {
+      sieve(g, std::min(kTileGroups, to - g), own, std::min(end, own + sieved));
+    }
+    begin += parts * sieved;
+    if (begin < end) stream(from, to, begin, end, part, parts);
+  }
+
+  // Sieves the keys `[begin, end)` for the tile of `count` groups from `from`.
+  void sieve(int from, int count, int64_t begin, int64_t end) {
+    const Group<T>* groups = &groups_[from];
+    int64_t first_seen = end, last_seen = begin;
+    for (int g = 0; g < count; ++g) {
+      first_seen = std::min(first_seen, groups[g].begin);
+      last_seen = std::max(last_seen, groups[g].end);
+    }
+    begin = std::max(begin, first_seen), end = std::min(end, last_seen);
+    if (begin >= end) return;
+    const int64_t head_start = scorer_->job.key_head(groups->head) * scorer_->job.keys;
+    sieve_.reset(scorer_->keep, begin, end);
+    for (int64_t first = begin; first < end; first += kBlock) {
+      const int keys = std::min<int64_t>(kBlock, end - first);
+      Vec<T>* scores = sieve_.block(first);
+      scorer_->score(panel(from), count, head_start + first, keys, scores);
+      for (int g = 0; g < count; ++g) {
+        rank(groups[g], scores + g * kBlock, head_start, first, keys,
+             [&](auto eligible) { sieve_.hold(g, first, keys, eligible); });
+      }
+    }
+    for (int g = 0; g < count; ++g) sieve_.pour(g, groups[g].size, best_[from + g]);
+  }
+
+  // Offers the keys to the running lists, a block at a time.
+  void stream(int from, int to, int64_t begin, int64_t end, int part, int parts) {
     const SelectJob& job = scorer_->job;
     const int64_t head_start = job.key_head(groups_[from].head) * job.keys;
     // Many keys are visited a run of blocks at a time, which memory serves faster.
@@ -147,6 +195,7 @@ class Scan {
   Buffer<Vec<T>> panels_, exact_panel_;
   Buffer<Entry<T>> entries_;
   Buffer<Slot<T>> slots_;
+  Sieve<T> sieve_;
 };
 
 }  // namespace gsl::cpu::GSL_ISA

@@ -1,6 +1,8 @@
 // Shares a job's scans among threads, and collects the rows that a screen leaves unsettled.
 #pragma once
 
+#include <optional>
+
 #include "cpu/topk/parts/triangle.h"
 
 namespace gsl::cpu::GSL_ISA {
@@ -11,27 +13,32 @@ class Scheduler {
   Scheduler(const SelectJob& job, const Runtime& runtime)
       : job(job), runtime(runtime), tuning(job, runtime), unsettled_(runtime.threads) {}
 
-  // Scans for every query. `symmetric` says that the scorer may serve the triangle.
-  void scan_all(const Scorer<T>& scorer, bool symmetric = true) {
-    if (symmetric && tuning.triangle_pays()) {
+  // Scans for every query. A scorer that may serve the triangle gives the cost of its products.
+  void scan_all(const Scorer<T>& scorer, std::optional<Product> symmetric = {}) {
+    if (symmetric && tuning.triangle_pays(*symmetric, scorer.keep)) {
       job.record(Route::kTriangle);
       scan_triangle(scorer, runtime, unsettled_);
     } else {
       std::vector<Queries> all;
       for (int64_t head = 0; head < job.heads; ++head) all.push_back({head, 0, job.queries});
+      if (!unprobed_.empty())
+        all[job.heads / 2] = {job.heads / 2, 0, int64_t(unprobed_.size()), unprobed_.data()};
       scan(scorer, all);
     }
     rescan_unsettled();
   }
 
-  // Tries a screen on kProbed evenly spaced queries, and returns how many it leaves unsettled.
-  // Near-duplicate keys, for one, lie closer together than its bound can tell apart.
-  int64_t probe(const Scorer<T>& screen) {
+  // Tries a screen on kProbed evenly spaced queries.
+  void probe(const Scorer<T>& screen) {
     int64_t rows[kProbed], failed = 0;
     for (int64_t i = 0; i < kProbed; ++i) rows[i] = (2 * i + 1) * job.queries / (2 * kProbed);
     scan(screen, {{job.heads / 2, 0, kProbed, rows}});
     for (auto& own : unsettled_) failed += std::exchange(own, {}).size();
-    return failed;
+    // Where they are a good share of all, their results stand.
+    unprobed_.clear();
+    for (int64_t i = 0; !failed && job.queries < kManyQueries && i < job.queries; ++i) {
+      if (!std::binary_search(rows, rows + kProbed, i)) unprobed_.push_back(i);
+    }
   }
 
   const SelectJob& job;
@@ -64,7 +71,8 @@ class Scheduler {
     // Threads share the keys when there are too few queries to share out, or so few that small
     // tasks would each read many keys from memory for little work.
     const double keys_per_entry = tuning.mean_keys / (threads * scorer.keep);
-    const bool idle = int64_t(tasks.size()) < 2 * threads && keys_per_entry >= 64;
+    const bool idle =
+        int64_t(tasks.size()) < 2 * threads && keys_per_entry * (job.dim + 16) >= 1500;
     const bool thin =
         work.size() == 1 && work[0].size() < 256 * threads && keys_per_entry * job.dim >= 30000;
     if (!scorer.has_candidates && threads > 1 && (idle || thin)) {
@@ -103,6 +111,7 @@ class Scheduler {
     scan(ExactScorer<T>(job, job.key), work);
   }
 
+  std::vector<int64_t> unprobed_;  // the queries that a probe left of its head; empty for all
   std::vector<std::vector<int64_t>> unsettled_;  // for each thread, counted over all heads
 };
 

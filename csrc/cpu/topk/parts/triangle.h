@@ -31,7 +31,7 @@ void meet(const Scorer<T>& scorer, int64_t head, Scan<T>* bands, int64_t a, int6
       for (int j = 0; j < keys; j += W) store(bars + j, other.best(base + j / W).bar(row));
       const T* bias = scorer.key_bias(start + first);
       const Vec<T> own_bias = load(scorer.key_bias(start + row));
-      Hits hits;
+      Hits<T> hits;
       hits.find(
           keys, own.group(g).live(), [&](int j) { return product[j] + own_bias; },
           [&](int j) { return splat(bars[j]); }, AnyLane());
