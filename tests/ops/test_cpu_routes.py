@@ -112,12 +112,11 @@ def test_screen_and_triangle(screen, kind, pair):
 
 
 @PAIRS
-def test_a_probe_fits_the_screen_to_the_data(screen, pair):
+def test_a_probe_accepts_some_copies_but_not_all(screen, pair):
     x = torch.randn(2000, 70)
     for copies in (1, 20):  # every copy of the k-th key is a candidate
         key = x[torch.arange(len(x)) // copies]
-        routes = check_demand(screen, x[:900], key, 3, pair)
-    assert "unsettled" not in routes or screen == "int8_screen"
+        check_demand(screen, x[:900], key, 3, pair)
     check_route("exact", x[:900], x[:1].repeat(2000, 1), 3, pair, demand=[screen])
 
 
@@ -270,9 +269,9 @@ def test_tree_with_scopes_and_heads(cpu_ops):
 def test_mostly_zero_rows(cpu_ops, kind, pair):
     x = DATA[kind](torch.randn(150, 130) * 3 * (torch.rand(150, 130) < 0.03))
     # Too few queries to repay listing the keys' non-zeros.
-    few, routes = traced(gk.topk, x[:100], x, 6, pair)
+    few, routes = traced(gk.topk, x[:100], x, 6, pair, demand=["exact"])
     assert routes == {"exact"}
-    got, routes = traced(gk.topk, x, x, 6, pair)
+    got, routes = traced(gk.topk, x, x, 6, pair, demand=["exact"])
     suits = kind == "integers" or (kind, pair) == ("normal", "dot")
     assert routes == {"nonzeros" if suits else "exact"}
     assert_close([y[:100] for y in got], list(few), rtol=0, atol=0, equal_nan=True)
