@@ -249,7 +249,7 @@ def test_few_queries_have_the_bits_of_many(cpu_ops, name, dtype):
 @pytest.mark.parametrize("kind", DATA)
 def test_tree(cpu_ops, kind, dtype):
     x = DATA[kind](torch.randn(900, 3, dtype=dtype))
-    check_route("exact" if kind in NOT_FINITE else "tree", x, x, 9, "l2", exclude_self=True)
+    check_route("tree", x, x, 9, "l2", exclude_self=True)
     check_route("tree", x, DATA["integers"](torch.randn(777, 3, dtype=dtype)), 1, "l2")
 
 
@@ -259,7 +259,7 @@ def test_tree_with_scopes_and_heads(cpu_ops):
     check_route("tree", x, x, 20, "l2", batch=batch)
     check_route("tree", x, x[0], 3, "l2", batch=batch, rows=torch.randperm(len(batch))[:2500])
     check_route("tree", x, x, 3, "l2", batch=batch, key_batch=batch.clamp(1, 3), exclude_self=True)
-    check_route("exact", x, x, 3, "l2", is_causal=True)
+    check_route("tree", x, x, 3, "l2", is_causal=True)
     cloud = torch.rand(5000, 8)
     check_route("tree", cloud, cloud, 4, "l2")
 
