@@ -69,9 +69,6 @@ def symmetric_matrix(tile: Node, grid: Grid, work: int) -> Tensor:
 def caching(formulas: Sequence[Node], grid: Grid) -> Grid:
     """`grid` with caches of the formulas' slow pairs, as many as fit."""
     flat, (n, m), caches = flatten(formulas), grid.shape, grid.caches
-    if is_transformed() or not all(map(has_values, (grid.like, *flat.data))):
-        return grid
-    size = n * m if grid.reach is None else int((grid.reach[1] - grid.reach[0]).clamp_min(0).sum())
     known = {identity(cache.pair) for cache in caches}
     slow = [
         pair
@@ -79,6 +76,9 @@ def caching(formulas: Sequence[Node], grid: Grid) -> Grid:
         if pair.op in PAIRS and identity(pair) not in known
         if pair.op == "sparse_dot" or pair.data[0].shape[1] >= MIN_CACHED_WIDTH
     ]
+    if not slow or is_transformed() or not all(map(has_values, (grid.like, *flat.data))):
+        return grid
+    size = n * m if grid.reach is None else int((grid.reach[1] - grid.reach[0]).clamp_min(0).sum())
     new = (cached(pair, grid) for pair in slow[: MAX_CACHED // max(size, 1)])
     return grid._replace(caches=(*caches, *new))
 

@@ -237,7 +237,9 @@ def test_zero_rows_and_isolated_nodes_stay_finite(form):
 @pytest.mark.parametrize("form", ["plain", "factored", "anchors"])
 @pytest.mark.parametrize("t", [1, 2])
 @pytest.mark.parametrize("margin", [0.999, 1.001])
-def test_stopping_is_exact_where_a_bound_cannot_decide(form, margin, t):
+def test_stopping_is_exact_where_a_bound_cannot_decide(form, margin, t, monkeypatch):
+    monkeypatch.setattr("gsl_models.models.idgl_stopping.MANY_NODES", 0)
+    monkeypatch.setattr("gsl_models.models.idgl_stopping.SAMPLE", 2)
     data = random_graph(30)
     torch.manual_seed(2)
     dense = models(data, **FORMS[form])[1]

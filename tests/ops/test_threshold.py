@@ -222,6 +222,18 @@ def test_topk_on_every_back_end(tile_ops):
     check([got.to_dense()], [want], [query, key, x])
 
 
+@pytest.mark.parametrize("same", [True, False])
+def test_one_gradient_for_all_rows_gives_the_bits_of_its_copies(tile_ops, same):
+    query, key = (torch.randn(20, 3, requires_grad=True) for _ in range(2))
+    graph = build(tile_ops, query, query if same else key, 0.1)
+    sums = gk.evaluate(graph.lazy.degree(), graph.lazy.squared_norm())
+    once, options = tile_ops.to(torch.randn(2, 1)).expand(2, 20), {"retain_graph": True}
+    grads = (
+        torch.autograd.grad(sums, query, list(g), **options) for g in (once, once.contiguous())
+    )
+    assert_close(*grads, rtol=0, atol=0)
+
+
 def test_second_derivatives():
     z, x = features(5, 3), features(5, 2)
 

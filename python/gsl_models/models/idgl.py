@@ -93,7 +93,7 @@ class IDGL(KNNGCN):
 
         # The logits GᵗZᵗW₂ and the regularisers. No iteration needs them, so all go at once.
         alpha, beta, gamma = (w * self.regularizing for w in (s.smoothness, s.barrier, s.frobenius))
-        penalty = Penalty(alpha, beta, gamma, learn.keys(x), learn.key_layout)
+        penalty = Penalty(alpha, beta, gamma, learn.keys(x) if alpha else x, learn.key_layout)
         logits, penalties = self._predict(passes, (initial, dropped), penalty, state)
         return collect(passes, logits, penalties, (initial, dropped), learn, s)
 
