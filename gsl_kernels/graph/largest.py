@@ -1,22 +1,30 @@
 """Each row's largest entries of an implicit graph, in memory that is linear in n + m.
 
-A sweep writes out a band of rows, and `select` reads the band as its mask.
+Those of a thresholded score are its best keys, which `select` finds. For any other formula a sweep
+writes out a band of rows at a time, and `select` reads the band as its mask.
 """
 
 from collections.abc import Iterator
+from functools import reduce
 from math import inf
 
 import torch
 from torch import Tensor
 
+from ..backends import cpu, resolve
 from ..backends.contracts import Selection
+from ..backends.csr import sparse_sides
+from ..backends.opcodes import PAIRS
 from ..formula import matrix
 from ..formula import nodes as f
 from ..formula.nodes import Node
 from ..formula.sweep import Grid, sweep
+from ..primitives.indices import stack_spans
 from ..primitives.registration import refuse_export
 from ..primitives.select import run_selection
-from .listing import Term, list_entries
+from .listing import Term, list_entries, on_edges
+
+Entries = tuple[Tensor, Tensor, Tensor]
 
 BAND = 2**21
 """The entries of a band: few enough to stay in the processor's cache."""
@@ -36,10 +44,69 @@ def _bands(widths: Tensor, m: int) -> Iterator[tuple[int, int, int]]:
         start += rows
 
 
+def _factors(node: Node) -> list[Node]:
+    """The nodes whose product is `node`, down to a depth that a score's own formula reaches."""
+    factors = [node]
+    for _ in range(2):
+        factors = [arg for x in factors for arg in (x.args if x.op == "mul" else (x,))]
+    return factors
+
+
+def _listed(col: Tensor, values: Tensor, start: int = 0) -> Entries:
+    """From tables of the rows from `start` on, in which a negative column is none."""
+    col, order = col.sort()
+    row, place = (col >= 0).nonzero(as_tuple=True)
+    return row + start, col[row, place], values.gather(1, order)[row, place]
+
+
+def _by_score(term: Term, grid: Grid, k: int) -> Entries | None:
+    """The entries, if the term is a pair above a level for each row, within ranges of columns.
+
+    Only on the CPU back end do `select` and the tiles give a pair the same bits.
+    """
+    (keep, pair), reach = term, grid.reach
+    if pair.op not in PAIRS or grid.caches or resolve(grid.backend, grid.like.device) is not cpu:
+        return None
+    ranges = [x for x in _factors(keep) if x.op == "within"]
+    cuts = [x for x in _factors(keep) if x.op != "within"]
+    if any(
+        x.op != "above" or x.args[0] is not pair or x.args[1].op not in ("number", "row")
+        for x in cuts
+    ):
+        return None
+    if 0 in grid.shape or (reach is not None and bool((reach[0].diff() < 0).any())):
+        return None
+    rows = torch.arange(grid.shape[0])
+    if pair.op == "sparse_dot":
+        sides = sparse_sides(pair.data, pair.number)
+        job = Selection("none", *(side.featureless() for side in sides), sparse=sides)
+    else:
+        job = Selection(pair.op, *pair.data)
+    spans = None if reach is None else stack_spans(rows, *reach)
+    values, col, _ = run_selection(job._replace(spans=spans, k=k + len(ranges)), grid.backend)
+
+    edges = rows.repeat_interleave(col.shape[1]), col.flatten().clamp_min(0), values.flatten()
+    above, inside = (
+        on_edges(reduce(f.mul, masks, f.ONE), grid, *edges).reshape(col.shape) != 0
+        for masks in (cuts, ranges)
+    )
+    above &= col >= 0
+    kept = above & inside
+    if col.shape[1] < grid.shape[1] and bool((above[:, -1] & (kept.sum(1) < k)).any()):
+        return None  # the ranges left out more than each row's own column
+    return _listed(col.masked_fill(~kept | (kept.cumsum(1) > k), -1), values)
+
+
 @torch.no_grad()
-def largest_entries(term: Term, grid: Grid, k: int) -> tuple[Tensor, Tensor, Tensor]:
+def largest_entries(term: Term, grid: Grid, k: int) -> Entries:
     """Rows, columns and values of each row's `k` largest entries, by row and then by column."""
     refuse_export("listing the edges of an implicit graph")
+    (n, m), reach = grid.shape, grid.reach
+    k = min(k, max(m if reach is None or not n else int((reach[1] - reach[0]).max()), 1))
+    return _by_score(term, grid, k) or _by_bands(term, grid, k)
+
+
+def _by_bands(term: Term, grid: Grid, k: int) -> Entries:
     (n, m), (keep, value) = grid.shape, term
     number = torch.arange(n + 1, device=grid.like.device)
     row, zeros = number[:-1], torch.zeros_like(number[:-1])
@@ -59,11 +126,8 @@ def largest_entries(term: Term, grid: Grid, k: int) -> tuple[Tensor, Tensor, Ten
         sides = band.new_empty(size, 0), band.new_empty(width, 0)
         job = Selection("none", *sides, mask=band.view(size, width), spans=spans, k=k)
         values, col, _ = run_selection(job, grid.backend)
-        col, order = col.sort()
-        own, place = (col >= 0).nonzero(as_tuple=True)
-        missing[rows] = counts[rows].clamp_max(min(k, m)) - (col >= 0).sum(1)
-        col, values = col + first[rows, None], values.gather(1, order)
-        found.append((own + start, col[own, place], values[own, place]))
+        missing[rows] = counts[rows].clamp_max(k) - (col >= 0).sum(1)
+        found.append(_listed(col.where(col < 0, col + first[rows, None]), values, start))
     row, col, values = map(torch.cat, zip(*found, strict=True))
     if not bool(missing.any()):
         return row, col, values

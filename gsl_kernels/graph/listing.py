@@ -175,8 +175,9 @@ def on_edges(
     def visit(node: Node, args: list[Tensor]) -> Tensor:
         if node.op in PAIRS:
             return _pair_on_edges(node, row, col, tiled, grid.backend)
-        if node.op in ("row", "col"):
-            return node.data[0].index_select(0, row if node.op == "row" else col)
+        if node.op in ("row", "col", "row_id", "col_id"):
+            x = node.data[0].index_select(0, row if node.op.startswith("row") else col)
+            return x.long() if node.op.endswith("id") else x
         if node.op == "matrix":
             flat, rows, cols = node.data
             return flat.index_select(0, rows[row] + cols[col])

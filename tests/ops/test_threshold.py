@@ -214,6 +214,22 @@ def test_topk_among_ties_infinities_and_nan(sizes, k, eps, dtype):
             assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("name", ["cosine", "l2", "dot", "sparse"])
+@pytest.mark.parametrize("exclude_self", [False, True])
+@pytest.mark.parametrize("batch", [None, torch.arange(300) // 149])
+def test_topk_of_a_score_has_the_bits_of_the_tiles(cpu_ops, name, exclude_self, batch):
+    z = torch.randn(100, 20).repeat(3, 1) * (torch.rand(300, 20) < 0.9)
+    z[7, 0], eps = nan, torch.randn(300) * 0.3 - (25 if name == "l2" else 0)
+    z, score = (z.to_sparse(), "cosine") if name == "sparse" else (z, name)
+    options = {"batch": batch, "exclude_self": exclude_self, "store": False}
+    graph, level = (gk.threshold_graph(z, z, x, score, **options) for x in (eps, float(eps[0])))
+    assert largest._by_score(*graph._whole(), 5)
+    for g in (graph, graph.T, level.T, level.subgraph(torch.randperm(300)[:200])):
+        for k in (1, 5, 400):
+            got, want = (x.topk(k).to_edge_index() for x in (g, g.scale(1.0)))
+            assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
 def test_topk_on_every_back_end(tile_ops):
     query, key, x = features(20, 3), features(20, 3), features(20, 2)
     graph, dense = both(tile_ops, query, key, 0.1, batch=torch.arange(20) // 13)

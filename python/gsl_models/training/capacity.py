@@ -44,5 +44,9 @@ def training_bytes(settings: Any, rows: int, features: int, outputs: int, edges:
     passes, heads = setting("iterations", 0), setting("heads", 0)
     per_row += 4 * heads * features + passes * hidden * (8 + 4 * heads)
     pairs += (passes + 1) * rows * min(setting("top_k", 0), rows)
+    # It also caches each pass's scores and the distances, if they are few enough.
+    anchors = setting("anchors", rows)
+    scores = rows * min(anchors if isinstance(anchors, int) else int(anchors * rows), rows)
+    cached = (passes + 2) * scores if heads * hidden >= 32 and scores <= 2**24 else 0
     weights = hidden * (features + outputs + hidden * (layers - 1))
-    return 4 * rows * per_row + layers * pairs * per_pair + 24 * weights
+    return 4 * (rows * per_row + cached) + layers * pairs * per_pair + 24 * weights

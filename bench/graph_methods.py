@@ -1,13 +1,20 @@
-"""Every method of `Graph` on each kind, from inputs to result, beside PyG or dense torch."""
+"""Every method of `Graph` on each kind, beside PyG or dense torch: `python bench/graph_methods.py`.
 
-import pytest
+It prints the peer's time over ours, without gradients. The two take turns; the best round counts.
+"""
+
+import argparse
+import random
+import warnings
+from time import perf_counter
+
 import torch
+from scipy.sparse import csr_matrix
 from torch.nn.functional import normalize
 from torch_geometric import utils
+from torch_geometric.nn.pool.select.topk import topk
 
 import gsl_kernels as gk
-import inputs
-from peers import OURS
 
 K = 5
 
@@ -20,6 +27,8 @@ METHODS = {  # of a graph g, features x, and half of the nodes. A new graph is t
     "subgraph": lambda g, x, nodes: g.subgraph(nodes) @ x[: len(nodes)],
     "take_rows": lambda g, x, nodes: g.take_rows(nodes) @ x,
     "topk": lambda g, x, nodes: g.topk(K) @ x,
+    "scale, topk": lambda g, x, nodes: g.scale(x[:, 0], x[:, 1]).topk(K) @ x,
+    "cached": lambda g, x, nodes: _three_layers(g.cached(), x),
     "degree": lambda g, x, nodes: g.degree(),
     "squared_norm": lambda g, x, nodes: g.squared_norm(),
     "smoothness": lambda g, x, nodes: g.smoothness(x),
@@ -28,6 +37,10 @@ METHODS = {  # of a graph g, features x, and half of the nodes. A new graph is t
     "to_scipy": lambda g, x, nodes: g.to_scipy(),
     "to_dense": lambda g, x, nodes: g.to_dense(),
 }
+
+
+def _three_layers(a, x):
+    return a @ (a @ (a @ x).relu()).relu()
 
 
 def _best(a, x):
@@ -41,8 +54,6 @@ def _listed(a):
 
 
 def _sparse(a):
-    from scipy.sparse import csr_matrix
-
     a = a.to_sparse_csr()
     return csr_matrix((a.values(), a.col_indices(), a.crow_indices()), a.shape)
 
@@ -51,15 +62,17 @@ DENSE = {
     "@ x": lambda a, x, nodes: a @ x,
     "T": lambda a, x, nodes: a.T @ x,
     "+": lambda a, x, nodes: (a + a.T) @ x,
-    "scale": lambda a, x, nodes: (x[:, :1] * a * x[:, 1]) @ x,
+    "scale": lambda a, x, nodes: a.mul_(x[:, :1]).mul_(x[:, 1]) @ x,
     "dropout": lambda a, x, nodes: torch.dropout(a, 0.5, True) @ x,
     "subgraph": lambda a, x, nodes: a[nodes][:, nodes] @ x[: len(nodes)],
     "take_rows": lambda a, x, nodes: a[nodes] @ x,
     "topk": lambda a, x, nodes: _best(a, x),
+    "scale, topk": lambda a, x, nodes: _best(a.mul_(x[:, :1]).mul_(x[:, 1]), x),
+    "cached": lambda a, x, nodes: _three_layers(a, x),
     "degree": lambda a, x, nodes: a.sum(1),
-    "squared_norm": lambda a, x, nodes: a.square().sum(1),
-    "smoothness": lambda a, x, nodes: (a * torch.cdist(x, x).square()).sum(1) / 2,
-    "squared_distance": lambda a, x, nodes: (a - a.T).square().sum(1),
+    "squared_norm": lambda a, x, nodes: a.square_().sum(1),
+    "smoothness": lambda a, x, nodes: a.mul_(torch.cdist(x, x).square_()).sum(1) / 2,
+    "squared_distance": lambda a, x, nodes: (a - a.T).square_().sum(1),
     "to_edge_index": lambda a, x, nodes: _listed(a),
     "to_scipy": lambda a, x, nodes: _sparse(a),
     "to_dense": lambda a, x, nodes: a,
@@ -72,7 +85,8 @@ KINDS = {  # n, d, and eps
 }
 
 
-def threshold_case(kind, method, name, n, d):
+def threshold_case(kind, method, n, d):
+    """Both sides start from the features."""
     z, x, eps = torch.randn(n, d), torch.randn(n, 16), KINDS[kind][2]
     z, nodes = z.relu() if kind == "low rank" else z, torch.randperm(n)[: n // 2]
     assert kind in repr(gk.threshold_graph(z, z, eps))
@@ -81,19 +95,7 @@ def threshold_case(kind, method, name, n, d):
         unit = normalize(z)
         return DENSE[method](torch.threshold_(unit @ unit.T, eps, 0.0), x, nodes)
 
-    if name == OURS:
-        return lambda: METHODS[method](gk.threshold_graph(z, z, eps), x, nodes)
-    return dense
-
-
-@pytest.mark.filterwarnings("ignore:Sparse CSR")
-@pytest.mark.parametrize("name", [OURS, "dense"])
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("kind", KINDS)
-def test_threshold_methods(measure, pytestconfig, kind, method, name):
-    n, d = inputs.draw(pytestconfig, *KINDS[kind][:2])
-    run = threshold_case(kind, method, name, n, d)
-    measure(run, "methods", f"{kind}, n={n:,}, d={d}", name, method=method)
+    return lambda: METHODS[method](gk.threshold_graph(z, z, eps), x, nodes), dense
 
 
 def _messages(edges, weight, x):
@@ -119,8 +121,6 @@ def _squares(edges, weight, x):
 
 
 def _best_edges(edges, weight, x):
-    from torch_geometric.nn.pool.select.topk import topk
-
     edges, weight = utils.coalesce(edges, weight, len(x), sort_by_row=False)
     kept = topk(weight, K, edges[1])
     return edges[:, kept], weight[kept]
@@ -171,20 +171,50 @@ STORED = {  # ours, and PyG's on edges e and weights w. A new graph is not used.
 }
 
 
-def stored_case(method, name, n, k):
+def stored_case(method, n, k):
     """Each node has k random neighbours, as in a kNN graph."""
     n = n // 20 if method == "to_dense" else n
     edges = torch.stack((torch.randint(n, (n * k,)), torch.arange(n).repeat_interleave(k)))
     weight, x, nodes = torch.rand(n * k), torch.randn(n, 16), torch.randperm(n)[: n // 2]
     graph, (ours, peer) = gk.Graph.from_edge_index(edges, weight, n), STORED[method]
-    return (
-        (lambda: ours(graph, x, nodes)) if name == OURS else lambda: peer(edges, weight, x, nodes)
+    return lambda: ours(graph, x, nodes), lambda: peer(edges, weight, x, nodes)
+
+
+def speed_up(ours, peer):
+    best = [float("inf")] * 2
+    for rounds in range(1, 8):
+        for i, function in enumerate((ours, peer)):
+            start = perf_counter()
+            function()
+            best[i] = min(best[i], perf_counter() - start)
+        if rounds > 1 and rounds * sum(best) > 0.25:
+            break
+    ratio = best[1] / best[0]
+    return f"{ratio:.0f}×" if ratio >= 10 else f"{ratio:.1f}×"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--shapes", type=int, default=0, help="a seed that moves the sizes a little"
     )
+    seed = parser.parse_args().shapes
+    warnings.filterwarnings("ignore", "Sparse CSR")
+    torch.manual_seed(seed)
+    generator = random.Random(seed)
+
+    def moved(*sizes):
+        return [round(size * generator.uniform(0.85, 1.15)) if seed else size for size in sizes]
+
+    stored, sizes = moved(70_000, 15), {kind: moved(*case[:2]) for kind, case in KINDS.items()}
+    kinds = [f"{kind.capitalize()}, n={n:,}, d={d:,}" for kind, (n, d) in sizes.items()]
+    print("| Method | Stored, n={:,}, k={} |".format(*stored), " | ".join(kinds), "|")
+    print("| ---" + " | ---:" * 4, "|")
+    for method in METHODS:
+        cells = [speed_up(*stored_case(method, *stored)) if method in STORED else ""]
+        cells += [speed_up(*threshold_case(kind, method, *sizes[kind])) for kind in KINDS]
+        print(f"| `{method}` |", " | ".join(cells), "|", flush=True)
 
 
-@pytest.mark.parametrize("name", [OURS, "PyG"])
-@pytest.mark.parametrize("method", STORED)
-def test_stored_methods(measure, pytestconfig, method, name):
-    n, k = inputs.draw(pytestconfig, 70_000, 15)
-    run = stored_case(method, name, n, k)
-    measure(run, "methods", f"stored, n={n:,}, k={k}", name, method=method)
+if __name__ == "__main__":
+    main()
