@@ -1,9 +1,9 @@
 """What passes from layer to layer. It keeps the graph as a `Graph`, so no layer sorts edges."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from operator import is_not
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -42,7 +42,7 @@ class Layout:
     search: tuple[Tensor, Tensor] | None = None
     """For a model that searches now and then: its last search's weights, and the neighbours."""
     _neighbours: dict[object, Tensor] = field(default_factory=dict)
-    _results: dict[object, tuple[tuple[object, ...], Any]] = field(default_factory=dict)
+    _results: dict[object, tuple[list[weakref.ref[Any]], Any]] = field(default_factory=dict)
 
     @property
     def device(self) -> torch.device:
@@ -94,11 +94,19 @@ class Layout:
         """`compute()`, or its last result under `name` if `inputs` are the very same objects.
 
         A node task keeps one layout for all epochs, so what does not change is computed once.
+        A result is freed with the first of its inputs.
         """
         key = name, torch.is_grad_enabled()
-        if key not in self._results or any(map(is_not, self._results[key][0], inputs)):
-            self._results[key] = inputs, compute()
-        return self._results[key][1]
+        kept = self._results.get(key)
+        if kept is None or any(old() is not new for old, new in zip(kept[0], inputs, strict=True)):
+            layout = weakref.ref(self)
+
+            def forget(_: object) -> None:
+                if (alive := layout()) is not None:
+                    alive._results.pop(key, None)
+
+            kept = self._results[key] = [weakref.ref(x, forget) for x in inputs], compute()
+        return kept[1]
 
     def topk(
         self, name: object, query: Tensor, key: Tensor, k: int, recall: float, **options: Any
