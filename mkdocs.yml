@@ -35,6 +35,7 @@ nav:
   - Guides:
       - ops.md
       - graphs.md
+      - large-graphs.md
       - integrations.md
       - own-data.md
       - models.md
@@ -51,6 +52,7 @@ nav:
   - Benchmarks:
       - benchmarks/ops.md
       - benchmarks/graphs.md
+      - benchmarks/large-graphs.md
       - benchmarks/integrations.md
       - benchmarks/models.md
       - benchmarks/reproduction.md

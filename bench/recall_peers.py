@@ -54,6 +54,7 @@ def _faiss_runs(task: Task, index: Any, built: float, knob: str, label: str) -> 
 
 def faiss_ivf(task: Task) -> Iterator[Run]:
     n, dim = task.x.shape
+    faiss.knn(task.x[:100], task.x[:10_000], 1)  # starts its threads
     for lists in (int(n**0.5), int(3 * n**0.5)):
         index = faiss.IndexIVFFlat(faiss.IndexFlatL2(dim), dim, lists)
         index.cp.niter, index.cp.max_points_per_centroid = (
@@ -75,7 +76,7 @@ def nn_descent(task: Task) -> Iterator[Run]:
         options = {"random_state": 0, "n_jobs": torch.get_num_threads()}
         return NNDescent(x, n_neighbors=width, **options).neighbor_graph[0]
 
-    search(task.x[:5000], 10)  # compiles
+    search(task.x[:20_000], 10)  # compiles
     seconds = 0.0
     for width in (11, 16, 22, 31, 45, 64, 91, 128):
         if any(k < width for k, _ in task.open_cases(seconds)):
