@@ -19,7 +19,7 @@ from torch import Tensor
 import gsl_kernels as gk
 from gsl_models.memory import MB, peak_extra_mb
 from inputs import real_rows, shifted_images
-from recall_peers import PEERS, Task, timed
+from recall_peers import PEERS, Task, best_of, timed
 
 KS, RECALLS = (10, 30, 90), (0.95, 0.99)
 
@@ -54,12 +54,9 @@ class Truth:
 def ours(
     x: Tensor, k: int, recall: float | None, start: Tensor | None = None
 ) -> tuple[gk.TopK, float]:
-    """The result, and the least time of up to three calls."""
+    """The result, and its seconds."""
     search = partial(gk.topk, x, x, k, "l2", exclude_self=True, recall=recall, start=start)
-    runs = [timed(search)]
-    while len(runs) < 3 and sum(seconds for _, seconds in runs) < 2.5:
-        runs.append(timed(search))
-    return min(runs, key=lambda run: run[1])
+    return best_of(search)
 
 
 def show(*cells: object) -> None:

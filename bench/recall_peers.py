@@ -38,6 +38,14 @@ def timed(call: Callable[[], Any]) -> tuple[Any, float]:
     return call(), perf_counter() - begin
 
 
+def best_of(call: Callable[[], Any]) -> tuple[Any, float]:
+    """Repeats a quick call, up to three times."""
+    runs = [timed(call)]
+    while len(runs) < 3 and sum(seconds for _, seconds in runs) < 3:
+        runs.append(timed(call))
+    return min(runs, key=lambda run: run[1])
+
+
 def _faiss_runs(task: Task, index: Any, built: float, knob: str, label: str) -> Iterator[Run]:
     """Queries are independent, so their time is that of every 20th row, times 20."""
     for k, recall in task.open_cases(built):
@@ -46,7 +54,7 @@ def _faiss_runs(task: Task, index: Any, built: float, knob: str, label: str) -> 
             faiss.ParameterSpace().set_index_parameter(index, knob, effort)
             found = index.search(task.x[task.checked], k + 1)[1]
             if task.recall(found, k) >= recall:
-                seconds = timed(lambda: index.search(share, k + 1))[1]  # noqa: B023
+                seconds = best_of(lambda: index.search(share, k + 1))[1]  # noqa: B023
                 yield Run(f"{label}, {knob} {effort}", built + 20 * seconds, found)
                 break
             effort += max(1, effort // 6)
@@ -80,7 +88,7 @@ def nn_descent(task: Task) -> Iterator[Run]:
     seconds = 0.0
     for width in (11, 16, 22, 31, 45, 64, 91, 128):
         if any(k < width for k, _ in task.open_cases(seconds)):
-            found, seconds = timed(lambda: search(task.x, width))  # noqa: B023
+            found, seconds = best_of(lambda: search(task.x, width))  # noqa: B023
             yield Run(f"{width} neighbours", seconds, found[task.checked])
 
 
