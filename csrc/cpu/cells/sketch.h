@@ -22,6 +22,7 @@ template <class T>
 void sketch(const SketchJob& job, const Runtime& runtime) {
   const int64_t dim = job.dim, kept = job.basis ? job.directions : dim;
   const T* centre = static_cast<const T*>(job.centre);
+  prefer_huge_pages(job.out, job.rows * job.width * sizeof(int16_t));
   const double cycles = 60 + dim + (job.basis ? dim * kept / 16 : 0);
   parallel_ranges(
       runtime, ceil_div(job.rows, kTile), kTile * cycles, [&](int64_t from, int64_t to) {

@@ -34,9 +34,13 @@ class Groups:
         counting = torch.arange(len(self.order), device="cpu")
         return torch.empty_like(self.order).scatter_(0, self.order, counting)
 
-    def group_at(self, places: Tensor) -> Tensor:
-        """For a stray, the number of groups."""
-        return torch.bucketize(places, self.ptr[1:], right=True)
+    def group_of(self, rows: Tensor) -> Tensor:
+        """A stray gets the last group."""
+        return torch.bucketize(self.places[rows], self.ptr[1:-1], right=True)
+
+    def take(self, side: Side, rows: Tensor) -> Tensor:
+        """The sketches of these rows, from a side that is in this order."""
+        return side.sketch.index_select(0, self.places[rows])
 
 
 @dataclass

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ..contracts import Selection
 from . import costs
-from .partition import Groups, partition
+from .partition import partition
 from .sample import Sample, least_effort
-from .sketches import Side, Sketches
+from .sketches import Sketches
 
 RADIUS = 23000
 """Of the ball of sketches, as in `csrc/cpu/cells/sketch.h`."""
@@ -38,12 +38,8 @@ class Visits:
         sides = [(sketches.keys, self.cells.keys), (sketches.queries, self.cells.queries)]
         for side, groups in sides[: 1 if sketches.queries is sketches.keys else 2]:
             side.sketch = side.sketch.index_select(0, groups.order)
-        self.points, self.homes = self._locate(sketches.queries, self.cells.queries, sample.rows)
-
-    def _locate(self, side: Side, groups: Groups, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The sketches and the cells of these rows. A stray gets the last cell."""
-        places = groups.places[rows]
-        return side.sketch[places], groups.group_at(places).clamp(max=len(groups.sizes) - 1)
+        self.points = self.cells.queries.take(sketches.queries, sample.rows)
+        self.homes = self.cells.queries.group_of(sample.rows)
 
     def plan(self, recall: float, found: Tensor) -> tuple[float, Near]:
         """The cheapest visits that give `recall`, and their cost. `found` needs none."""
@@ -51,12 +47,13 @@ class Visits:
         found = (
             found | sketches.keys.strays[sample.keys] | sketches.queries.strays[sample.rows, None]
         )
-        neighbours, cells = self._locate(sketches.keys, self.cells.keys, sample.keys)
+        cells = self.cells.keys.group_of(sample.keys)
         away = (~found & (cells != self.homes[:, None])).nonzero(as_tuple=True)
         homes, cells = self.homes[away[0]], cells[away]
-        ways = [self._border(self.points[away[0]], homes, cells)]
+        ways = [self._border(self.points.index_select(0, away[0]), homes, cells)]
         if self.symmetric:  # the neighbour may visit the query's cell
-            ways.append(self._border(neighbours[away], cells, homes))
+            neighbours = self.cells.keys.take(sketches.keys, sample.keys[away])
+            ways.append(self._border(neighbours, cells, homes))
         borders, gaps = (torch.stack(each) for each in zip(*ways, strict=True))
 
         def efforts(of_ways: Tensor) -> Tensor:
@@ -77,10 +74,11 @@ class Visits:
 
     def _border(self, points: Tensor, homes: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
         """How far each point is from its home's border with a cell, and their centres apart."""
-        home, other = self.cells.centres[homes].float(), self.cells.centres[cells].float()
-        across, spacing = other - home, self.cells.spacing[homes]
+        home, other = (self.cells.centres.float().index_select(0, x) for x in (homes, cells))
+        across, spacing = other.sub_(home), self.cells.spacing[homes]
         gap = across.norm(dim=1).clamp(min=1)
-        return (((home + other) / 2 - points) * across).sum(1) / gap / spacing, gap / spacing
+        along = home.sub_(points).mul_(across).sum(1) / gap
+        return (gap / 2 + along) / spacing, gap / spacing
 
     def _cost(self, near: Near) -> float:
         """Of the whole search, as in `costs`."""
