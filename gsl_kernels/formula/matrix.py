@@ -22,7 +22,7 @@ from .sweep import Grid, gradients, sweep
 MAX_CACHED = 2**24
 """The most entries that are cached at a time: 64 MB in float32."""
 MIN_CACHED_WIDTH = 32
-"""Dense scores of fewer features are as quick to compute again as to read."""
+"""Scores of fewer features are as quick to compute again as to read."""
 MIN_TRIANGLE = 2**25
 """The multiply-adds from which scoring one triangle of a symmetric matrix repays copying it."""
 LINE = 16
@@ -66,15 +66,24 @@ def symmetric_matrix(tile: Node, grid: Grid, work: int) -> Tensor:
     return whole
 
 
-def caching(formulas: Sequence[Node], grid: Grid) -> Grid:
-    """`grid` with caches of the formulas' slow pairs, as many as fit."""
+def _width(pair: Node) -> float:
+    """A pair's features; or if it is sparse, the dense features that cost about as much."""
+    if pair.op == "sparse_dot":
+        return pair.data[3].shape[0] / pair.data[4].shape[0] / 4
+    return pair.data[0].shape[1]
+
+
+def caching(formulas: Sequence[Node], grid: Grid, uses: int = 1) -> Grid:
+    """`grid` with caches of the formulas' slow pairs, as many as fit. Many `uses` make one slow."""
+    if torch.compiler.is_compiling():
+        return grid
     flat, (n, m), caches = flatten(formulas), grid.shape, grid.caches
     known = {identity(cache.pair) for cache in caches}
     slow = [
         pair
         for pair in unflatten(flat.program, flat.data)
         if pair.op in PAIRS and identity(pair) not in known
-        if pair.op == "sparse_dot" or pair.data[0].shape[1] >= MIN_CACHED_WIDTH
+        if uses * _width(pair) >= MIN_CACHED_WIDTH
     ]
     if not slow or is_transformed() or not all(map(has_values, (grid.like, *flat.data))):
         return grid

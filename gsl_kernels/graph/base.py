@@ -246,11 +246,11 @@ class Graph(ABC):
     def cached(self) -> Graph:
         """The same graph, made quicker for several passes at the cost of at most 2²⁴ numbers.
 
-        An implicit graph of sparse features, or of 32 or more in all heads, computes its scores
-        now if they fit. Later passes read them, with the same results to the bit, and the
-        backward pass differentiates them once for all. A stored graph with constant weights that
-        fill a third of its blocks keeps them as a matrix too, for its products on a CPU. Any
-        other graph stays as it is.
+        An implicit graph computes its scores now, if they fit and have 32 features or more in all
+        heads (for sparse features, about 128 entries a key). Later passes read them, with the same
+        results to the bit, and the backward pass differentiates them once for all. A stored graph
+        of constant weights that fill a third of its blocks also keeps them as a matrix, for its
+        products on a CPU. Any other graph stays as it is.
 
         Examples:
             >>> import torch, gsl_kernels as gk

@@ -79,7 +79,7 @@ def _by_score(term: Term, grid: Grid, k: int) -> Entries | None:
     rows = torch.arange(grid.shape[0])
     if pair.op == "sparse_dot":
         sides = sparse_sides(pair.data, pair.number)
-        job = Selection("none", *(side.featureless() for side in sides), sparse=sides)
+        job = Selection("none", sides[0].featureless(), sides[1].featureless(), sparse=sides)
     else:
         job = Selection(pair.op, *pair.data)
     spans = None if reach is None else stack_spans(rows, *reach)

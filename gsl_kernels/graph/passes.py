@@ -56,9 +56,9 @@ def complete(answers: Sequence[Answer]) -> list[Tensor]:
     for places in passes.values():
         outputs, grids, knowns, factors = zip(*(results[i] for i in places), strict=True)
         grid = reduce(Grid.union, grids)
-        if sum(cache.learns for cache in grid.caches) > 1:
+        if grid.caches and (uses := sum(cache.learns for cache in grid.caches)) > 1:
             # Each has a backward pass of its own, which would compute the other pairs again.
-            grid = caching(outputs, grid)
+            grid = caching(outputs, grid, uses)
         sums = sweep(outputs, grid)
         for i, total, known, factor in zip(places, sums, knowns, factors, strict=True):
             total = total if factor == 1 else total * factor

@@ -122,6 +122,14 @@ def test_dropout_with_equal_masks(form):
     compare(random_graph(30), dense=SameMasks, **rates, **FORMS[form])
 
 
+@pytest.mark.parametrize("form", ["plain", "anchors"])
+def test_cached_scores(form, monkeypatch):
+    monkeypatch.setattr("gsl_kernels.formula.matrix.MIN_CACHED_WIDTH", 0)
+    monkeypatch.setattr("gsl_kernels.graph.tiles.MIN_EDGES", 1)
+    compare(random_graph(30), dense=SameMasks, feature_dropout=0.4, **FORMS[form])
+    compare(without_edges(random_batch((12, 1, 70, 3))), "graph", k=60, **FORMS[form])
+
+
 @pytest.fixture(params=["tiles", "kept", "wide"])
 def route(request, monkeypatch):
     """Forces small graphs onto the route that wide scores take, and checks that they took it."""

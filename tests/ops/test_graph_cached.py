@@ -83,8 +83,9 @@ def test_results_keep_their_bits(sizes, dtype):
 def test_what_is_kept(monkeypatch):
     monkeypatch.undo()
     wide, narrow = torch.randn(30, 32), torch.randn(30, 31)
-    graphs = [gk.threshold_graph(z, z, 0.1) for z in (wide, wide + 1, narrow.to_sparse(), narrow)]
-    assert [len(graph.cached().cached().grid.caches) for graph in graphs] == [1, 1, 1, 0]
+    sparse = wide.repeat(1, 5).to_sparse(), wide.to_sparse()
+    graphs = [gk.threshold_graph(z, z, 0.1) for z in (wide, wide + 1, narrow, *sparse)]
+    assert [len(graph.cached().cached().grid.caches) for graph in graphs] == [1, 1, 0, 1, 0]
     monkeypatch.setattr(matrix, "MAX_CACHED", 2 * 30 * 30)
     assert len(sum(graphs[1:], graphs[0]).cached().grid.caches) == 2
     for graph in (
