@@ -8,12 +8,12 @@ import argparse
 from statistics import mean, median
 
 import torch
-from inputs import fashion, real_rows, shifted_images
 from torch_geometric.data import Data
 
 from gsl_models import fit
 from gsl_models.data.splits import random_split
 from gsl_models.memory import process_peak_mb
+from inputs import fashion, real_rows, shifted_images
 
 SETTINGS = {"score": "cosine", "k": 10, "hidden": 32, "scaling": "none"}
 

@@ -8,11 +8,11 @@ from torch import Tensor
 from ..backends import resolve
 from ..backends.contracts import Edges, EdgeSumJob, Selection
 from ..backends.dtypes import cast
-from .checks import check_key_count
 from .edges import aggregate, edge_pairs
 from .indices import check_ptr, key_spans
-from .registration import Gradients, Saves, operator
-from .select import PER_HEAD, check_scale, fused_gradient, like_select, select_gradient, select_job
+from .registration import Gradients, Saves, is_bare_call, operator
+from .select import PER_HEAD, checked_job, is_empty, like_select, select_job
+from .select_gradient import composed_gradient, fused_gradient
 
 
 def run_attention(
@@ -22,6 +22,8 @@ def run_attention(
 
     The job's features are dense, and it asks for the softmax.
     """
+    if is_bare_call((*job[1:9], value, job.ptr)):
+        return _attend_job(job, value, dtype, backend)
     arguments: Any = (*job[:13], value, dtype, job.ptr, backend)
     return attend(*arguments)
 
@@ -52,7 +54,7 @@ def _gradient(call: Any, grad_out: Any, grad: Any, _: None, grad_weights: Any) -
         if call.needs != {"value"}:
             own = edge_pairs("dot", grad_out, call.value, None, *edges, backend)
             grad_weights = own if grad_weights is None else grad_weights + own
-    return found | select_gradient(call, grad, grad_weights)
+    return found | composed_gradient(call, grad, grad_weights)
 
 
 @operator(_like_attend, (*PER_HEAD, "value"), _gradient, _SAVED)
@@ -75,26 +77,32 @@ def attend(
     ptr: Tensor | None,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    m, kernels = key.shape[-2], resolve(backend, query.device)
-    empty = m == 0 or (not query.numel() and 0 in query.shape[:-1])
-    fused: Any = kernels if hasattr(kernels, "attend") and not empty else None
-    if ptr is not None and not fused:
-        spans, ptr = key_spans(ptr, m, m, None, None, ptr, None, ptr, False, 0, backend), None
     job = Selection(
         *(pair, query, key, weight, query_bias, key_bias, row_scale, mask, spans),
-        *(scale, slope, exclude_self, min(k, m), True),
+        *(scale, slope, exclude_self, k, True),
         ptr=ptr,
     )
-    if fused:
-        check_key_count(m)
-        check_scale(row_scale)
-        if ptr is not None and fused.runs_on_host():
-            check_ptr("ptr", ptr, m)
-        out, values, indices, weights = fused.attend(job, value, dtype)
+    return _attend_job(job, value, dtype, backend)
+
+
+def _attend_job(
+    job: Selection, value: Tensor, dtype: torch.dtype, backend: str
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    kernels: Any = resolve(backend, value.device)
+    ptr, empty = job.ptr, is_empty(job)
+    if hasattr(kernels, "attend") and not empty:
+        if ptr is not None and kernels.runs_on_host():
+            check_ptr("ptr", ptr, value.shape[-2])
+        out, values, indices, weights = kernels.attend(checked_job(job), value, dtype)
     else:
+        if ptr is not None:
+            n = value.shape[-2]
+            spans = key_spans(ptr, n, n, None, None, ptr, None, ptr, False, 0, backend)
+            job = job._replace(spans=spans, ptr=None)
         out, (values, indices, weights, _) = None, select_job(job, backend)
     if out is None:
-        shape = [*indices.shape[:-1], value.shape[-1]]
+        *shape, _ = indices.shape
+        shape.append(value.shape[-1])
         sums = EdgeSumJob("copy", weights, value, None, Edges(None, indices), False, shape)
         out = weights.new_zeros(shape) if empty or not shape[-1] else kernels.edge_sum(sums)
     return cast(out, dtype), values, indices, weights

@@ -15,8 +15,8 @@ MAX_KEYS = 2**31 - 2**16
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype that autocast gives products of `x`, or None where it does not apply."""
-    device = x.device.type
-    if x.dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
+    device = "cpu" if x.is_cpu else x.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
         return torch.get_autocast_dtype(device)
     return None
 

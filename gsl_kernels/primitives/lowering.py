@@ -46,8 +46,9 @@ def align_heads(named: dict[str, Tensor], grouped: bool = False) -> list[Tensor]
     Those keep their last leading dimensions where neighbouring query heads share them.
     """
     query, *others = named.values()
+    lead = [*query.shape][:-2]  # slicing a torch.Size is several times slower
     for x in others:
-        if not (x.dim() == query.dim() == 2 or x.shape[:-2] == query.shape[:-2]):
+        if [*x.shape][:-2] != lead:
             break
     else:
         return [query, *others]
@@ -86,7 +87,7 @@ def check_operands(query: Tensor, key: Tensor, allow_sparse: bool) -> None:
         check_sparse("query", query)
         check_sparse("key", key)
     *_, m, d = key.shape
-    if d != query.shape[-1]:
+    if key is not query and d != query.shape[-1]:
         raise ValueError(f"key must have the {query.shape[-1]} features of query, got {d}")
     checks.check_key_count(m)
 
@@ -140,8 +141,9 @@ def lower_spans(
 
 def _has_only_ptr(scope: Scope) -> bool:
     """True if one `ptr` for both sides is all that limits the queries' ranges."""
-    others = scope.batch, scope.key_batch, scope.key_ptr, scope.rows
-    return scope.ptr is not None and not scope.is_causal and all(x is None for x in others)
+    mask, is_causal, batch, key_batch, ptr, key_ptr, rows, _, _ = scope
+    alone = batch is None and key_batch is None and key_ptr is None and rows is None
+    return ptr is not None and alone and is_causal is False and type(mask) in (Tensor, type(None))
 
 
 def _lower_scale(
@@ -218,6 +220,32 @@ def with_recall(planned: Plan, recall: float | None, start: Tensor | None = None
     return job._replace(recall=checks.check_recall(recall), start=start)
 
 
+def _is_usual(
+    query: Tensor, key: Tensor, k: Any, score: Any, scale: Any, scope: Scope, backend: Any
+) -> bool:
+    """True for valid arguments with nothing to lower. Most of a tiny call's time is Python's."""
+    mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self, _ = scope
+    return (
+        mask is None
+        and batch is None
+        and key_batch is None
+        and ptr is None
+        and key_ptr is None
+        and rows is None
+        and is_causal is False
+        and type(exclude_self) is bool
+        and type(k) is int
+        and k > 0
+        and type(score) is str
+        and score in ("dot", "l2")
+        and type(backend) is str
+        and backend in backends.NAMES
+        and (scale is None or (type(scale) is float and 0 < scale < inf))
+        and query.layout == torch.strided
+        and (key is query or (key.layout == torch.strided and key.dtype == query.dtype))
+    )
+
+
 def plan(
     query: Tensor,
     key: Tensor,
@@ -233,6 +261,17 @@ def plan(
 
     `attends` says that it is for `run_attention`, whose kernels can read a `ptr` themselves.
     """
+    ptr = None
+    if attends and _has_only_ptr(scope) and query.shape[-2] == key.shape[-2]:
+        ptr, scope = scope.ptr, Scope(scope.attn_mask, exclude_self=scope.exclude_self)
+        _check_side("", None, ptr, 0, query.device)
+    if _is_usual(query, key, k, score, scale, scope, backend):
+        job = Selection(
+            *(score, query, key, None, None, None, None, None, None),  # type: ignore[arg-type]
+            *(scale or 1.0, 1.0, scope.exclude_self, k, softmax),  # type: ignore[arg-type]
+            ptr=ptr,
+        )
+        return Plan(job, None, None)
     k = checks.check_count("k", k, 1)
     checks.check_choice("backend", backend, backends.NAMES)
     checks.check_flag("is_causal", scope.is_causal)
@@ -245,11 +284,7 @@ def plan(
         rows = checked_index(rows, "rows", 0, query.shape[-2], True)
         if scope.is_causal or scope.batch is not None or scope.ptr is not None:
             rows, order = rows.sort()  # queries that share a tile should share their keys
-    if attends and _has_only_ptr(scope) and query.shape[-2] == m:
-        spans, ptr = None, scope.ptr
-        _check_side("", None, ptr, m, query.device)
-    else:
-        spans, ptr = lower_spans(query, m, scope, rows, backend), None
+    spans = lower_spans(query, m, scope, rows, backend)
     mask = None if scope.attn_mask is None else _lower_mask(scope.attn_mask, query, m)
     scale, row_scale = _lower_scale(scale, query, rows)
     if key.dtype != query.dtype:  # under autocast

@@ -51,6 +51,16 @@ def is_transformed() -> bool:
     return internals is None or internals.is_transformed()
 
 
+def is_bare_call(tensors: Sequence[Tensor | None]) -> bool:
+    """True if an op on these tensors would only run its body: nothing traces or differentiates."""
+    if internals is None or torch.compiler.is_compiling():
+        return False
+    for x in tensors:
+        if x is not None and x.requires_grad and torch.is_grad_enabled():
+            return False
+    return internals.is_plain_call(tensors)
+
+
 def can_wait_for(x: Tensor) -> bool:
     """False while a CUDA graph is captured, when the host may not read `x`."""
     return not (x.is_cuda and torch.cuda.is_current_stream_capturing())

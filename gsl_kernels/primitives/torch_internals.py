@@ -9,7 +9,6 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch import _assert_async as assert_on_device
 from torch._C import (
@@ -20,6 +19,7 @@ from torch._C import (
     _dispatch_tls_local_include_set,
 )
 from torch.autograd import Function, forward_ad, profiler
+from torch.overrides import has_torch_function
 
 __all__ = ["apply_function", "assert_on_device", "is_plain_call", "is_transformed"]
 
@@ -37,15 +37,15 @@ def is_plain_call(tensors: Sequence[Tensor | list[Tensor] | None]) -> bool:
     """
     if profiler._is_profiler_enabled or forward_ad._current_level >= 0:
         return False
-    keys = _dispatch_tls_local_include_set().raw_repr()
+    keys, last = _dispatch_tls_local_include_set().raw_repr(), None
     for x in tensors:
-        if x is None:
+        if x is None or x is last:
             continue
         if not isinstance(x, list):
-            keys |= _dispatch_keys(x).raw_repr()
+            keys, last = keys | _dispatch_keys(x).raw_repr(), x
         elif not is_plain_call(x):
             return False
-    return not keys & _UNUSUAL and not torch.overrides.has_torch_function(tensors)
+    return not keys & _UNUSUAL and not has_torch_function(tensors)
 
 
 def is_transformed() -> bool:

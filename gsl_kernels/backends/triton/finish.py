@@ -133,5 +133,6 @@ def finish_kernel(
 def finish(job: Job, chunk: range, hits: Hits, queue: Queue) -> None:
     """Writes the results of the queries whose marks fit their lists, and queues the others."""
     tile, (_, capacity, splits) = job.tuning.finish.narrowed(job.d), hits.words.shape
-    args: dict[str, Any] = {"hits": hits, "queue": queue, "capacity": capacity}
-    job.launch(finish_kernel, chunk, tile, hit_splits=splits, **args, **job.output_tile(tile))
+    job.launch(
+        finish_kernel, chunk, tile, hits=hits, queue=queue, capacity=capacity, hit_splits=splits
+    )

@@ -5,6 +5,7 @@ tile crosses heads. A launch covers a *chunk* of slots, and scratch memory is in
 """
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +46,14 @@ def contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
     return [x if x is None else x.contiguous() for x in tensors]
 
 
+@cache
+def _options(tile: Tile, gathered: int, value_d: int) -> dict[str, Any]:
+    """The tile's, and the kept keys and their values' features in a step of `store_output`."""
+    room = max(gathered * 32 * tile.warps // tile.rows, 1)
+    depth = min(max(power_of_two(value_d), 4), 64, room)
+    return tile.options() | {"PLACES": min(room // depth, 16), "VALUE_DEPTH": depth}
+
+
 class Job:
     """Allocates a selection's results, and passes each kernel the arguments that it names.
 
@@ -62,17 +71,15 @@ class Job:
         self.s, self.m = rows[-1], key.shape[-2]
 
         value = value if self.k <= MAX_KEPT else None
-        scores = query.new_empty((*rows, self.k), dtype=accumulator(query.dtype))
-        self.tensors = Tensors._make(
-            (
-                *contiguous(query, key, value, selection.weight, selection.query_bias),
-                *contiguous(selection.key_bias, selection.row_scale, selection.spans),
-                scores,
-                torch.empty_like(scores, dtype=torch.int64),
-                torch.empty_like(scores) if selection.softmax and self.k <= MAX_KEPT else None,
-                None if value is None else value.new_empty((*rows, value.shape[-1]), dtype=dtype),
-            )
+        scores = query.new_empty(*rows, self.k, dtype=accumulator(query.dtype))
+        inputs = contiguous(
+            *(query, key, value, selection.weight, selection.query_bias, selection.key_bias),
+            *(selection.row_scale, selection.spans),
         )
+        indices = torch.empty_like(scores, dtype=torch.int64)
+        weights = torch.empty_like(scores) if selection.softmax and self.k <= MAX_KEPT else None
+        out = None if value is None else value.new_empty(*rows, value.shape[-1], dtype=dtype)
+        self.tensors = Tensors._make((*inputs, scores, indices, weights, out))
         self.args: dict[str, Any] = {
             "job": self.tensors,
             "spans": self.tensors.spans,
@@ -126,16 +133,13 @@ class Job:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def launch(self, kernel: Kernel, rows: range, tile: Tile, splits: int = 1, **args: Any) -> None:
-        """Runs `splits` programs on each tile of some rows, which are usually a chunk's slots."""
-        args = {**self.args, **tile.options(), "start": rows.start, **args}
-        kernel.launch((len(rows) // tile.rows, splits), self.device, args)
+        """Runs `splits` programs on each tile of some rows, which are usually a chunk's slots.
 
-    def output_tile(self, tile: Tile) -> dict[str, int]:
-        """How many kept keys, and features of their values, `store_output` takes in one step."""
-        room = self.tuning.gathered * 32 * tile.warps // tile.rows
-        room //= self.tensors.scores.itemsize // 4
-        depth = min(max(power_of_two(self.args["value_d"]), 4), 64, room)
-        return {"PLACES": min(room // depth, 16), "VALUE_DEPTH": depth}
+        `args` stay for later launches, unless those replace them.
+        """
+        room = self.tuning.gathered * 4 // self.tensors.scores.itemsize
+        self.args.update(_options(tile, room, self.args["value_d"]), start=rows.start, **args)
+        kernel.launch((len(rows) // tile.rows, splits), self.device, self.args)
 
     def results(self) -> Attended:
         *_, scores, indices, weights, out = self.tensors

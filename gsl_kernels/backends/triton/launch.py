@@ -13,6 +13,9 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 _OPTIONS = ("num_warps", "num_stages")
 
+_KNOWN_LAUNCHER = triton.__version__.startswith(("3.6.", "3.9."))
+"""The tests run these releases' launchers. Any other is called in the documented way."""
+
 ROOMY = {"maxnreg": 255}
 """Options for a kernel in which ptxas would spill a few registers to fit one more block."""
 
@@ -52,8 +55,17 @@ def _kinds(operands: tuple[Any, ...]) -> tuple[Any, ...]:
         elif isinstance(x, tuple):
             kinds.append(_kinds(x))
         else:
-            kinds.append((x.dtype, x.data_ptr() % 16 == 0))
+            kinds += x.dtype, x.data_ptr() % 16 == 0
     return tuple(kinds)
+
+
+def _run(compiled: Any, grid: tuple[int, int], device: int | None, values: tuple[Any, ...]) -> None:
+    """`compiled[grid](*values)`, less what that prepares for a profiler's hooks."""
+    if not _KNOWN_LAUNCHER or getattr(triton.knobs.runtime.launch_enter_hook, "calls", True):
+        return compiled[grid[0], grid[1], 1](*values)
+    stream = triton.runtime.driver.active.get_current_stream(device)
+    kernel = compiled.function, compiled.packed_metadata
+    return compiled.run(*grid, 1, stream, *kernel, None, None, None, *values)
 
 
 class Kernel:
@@ -92,7 +104,7 @@ class Kernel:
             args["EVEN"] = args["d"] % args["DEPTH"] == 0
         key = index, self._constants(args), _kinds(self._operands(args))
         if compiled := self._compiled.get(key):
-            return compiled[grid[0], grid[1], 1](*self._values(args))
+            return _run(compiled, grid, index, self._values(args))
         options = self._options | {name: args[name] for name in _OPTIONS}
         self._compiled[key] = self.jit[grid](*self._values(args), **options)  # None if interpreted
 

@@ -257,7 +257,7 @@ def sift_products(job: Job) -> None:
     norms = (torch.linalg.vector_norm(x, dim=-1) for x in (query, key))
     products = Products(job.scratch(dtype, pairs), job.scratch(torch.int32, pairs), *norms)
     bins = min(max(power_of_two(4 * job.k), 512), 4096 // dtype.itemsize)
-    job.args |= _rounding(dtype, job.d)._asdict() | job.output_tile(tile)
+    job.args |= _rounding(dtype, job.d)._asdict()
     job.args |= {"products": products, "BINS": bins, "parts": cdiv(2 * job.k, bins)}
     for slots, first, queries, keys in _chunks(job, query, key, size):
         shape = *queries.shape[:2], job.m

@@ -207,7 +207,6 @@ def scan(
         bounds=0 if ptr is None else ptr.shape[0],
         most_splits=max(1, min(job.m // job.tuning.split_keys, 128)),
         ROUNDS=job.k > MAX_KEPT,
-        **job.output_tile(tile),
     )
 
 
