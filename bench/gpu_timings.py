@@ -1,297 +1,271 @@
-"""The measuring stages of gpu.py: `gpu_timings.py STAGE FILE` appends one JSON line per result."""
+"""The measuring stages of gpu.py: `gpu_timings.py STAGE FILE` appends JSON lines to FILE.
 
-import importlib
-import importlib.util
+Each measurement is noted as unfinished before it starts, and a stage skips what FILE already has.
+So after a crash, a hang or a GPU fault, running the stage again goes on with the next one.
+"""
+
+import faulthandler
 import json
+import os
 import re
 import statistics
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator
-from functools import partial
-from math import inf
-from typing import Any
+from contextlib import nullcontext
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 import torch
-from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 import gsl_kernels as gk
+from gpu import interpreter, tunings
+from gpu_cases import (
+    BACKENDS,
+    CASES,
+    CAUSAL,
+    DEVICE,
+    KNN,
+    REHEARSAL,
+    TUNED_ON,
+    Methods,
+    ours,
+    randn,
+    toy,
+    training,
+)
+from gpu_results import UNFINISHED, read
 from gsl_kernels.backends.triton import tuning
-from tests.gpu import tunings
 
-DEVICE = torch.device("cuda", 0)
-BACKENDS = [name for name in ("triton", "cuda") if name in gk.available_backends()]
-KNN_SHAPE = (16_384, 100_000, 128)
-KNN_TARGETS_MS = {8: 1.3, 16: 2.0, 32: 2.4}
-ATTENTION_NODES = 32_768
-ATTENTION_TARGETS = {"dense top-k": 10, "sparsemax": 30}
-THRESHOLD_NODES = 20_000
-MILLION = 1_000_000
-
-Methods = dict[str, Callable[[], Any]]
-Case = tuple[str, Methods, dict[str, Any]]
-"""A name, the ways to compute it, and its targets."""
+TUNING = tuning.tuning_for(DEVICE)
 
 
-def record(case: str, method: str, **fields: Any) -> None:
-    with open(sys.argv[2], "a") as file:
-        print(json.dumps({"case": case, "method": method, **fields}), file=file)
-    print(case, method, fields)
+class Task(NamedTuple):
+    case: str
+    method: str
+    run: Callable[[], dict[str, Any]]
+    """Gives the fields to record."""
 
 
-def milliseconds(function: Callable[[], Any]) -> float:
-    """The median of single calls from an idle GPU, so that the host's work counts."""
-    function()
-    times: list[float] = []
-    while len(times) < 3 or (len(times) < 25 and sum(times) < 300):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+def synchronize() -> None:
+    if not REHEARSAL:
         torch.cuda.synchronize()
-        start.record()
+
+
+def timed(function: Callable[[], Any]) -> dict[str, float]:
+    """Medians of single calls from an idle GPU: until it is done, and until the host is."""
+    times: list[tuple[float, float]] = []
+    for _ in range(1 if REHEARSAL else 26):
+        synchronize()
+        start = time.perf_counter()
         function()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end))
-    return statistics.median(times)
+        returned = time.perf_counter()
+        synchronize()
+        times.append((time.perf_counter() - start, returned - start))
+        if len(times) > 3 and sum(total for total, _ in times[1:]) > 0.3:
+            break
+    total, host = (1000 * statistics.median(x) for x in zip(*(times[1:] or times), strict=True))
+    return {"ms": total, "host ms": host}
 
 
-def randn(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    return torch.randn(shape, dtype=dtype, device=DEVICE)
+class Inputs:
+    """Builds a case's methods when they are first needed, and holds one case at a time."""
+
+    def __init__(self) -> None:
+        self.case, self.methods = "", Methods()
+
+    def __call__(self, case: str) -> Methods:
+        if case != self.case:
+            self.case, self.methods = "", {}
+            torch.manual_seed(0)
+            self.case, self.methods = case, CASES[case].build()
+        return self.methods
 
 
-def ours(function: Callable[..., Any], *args: Any, **options: Any) -> Methods:
-    return {name: partial(function, *args, backend=name, **options) for name in BACKENDS}
+inputs = Inputs()
 
 
-def chunked_knn(query: Tensor, key: Tensor, k: int) -> list[Any]:
-    bias = key.square().sum(1) / -2
-    return [torch.addmm(bias, part, key.T).topk(k) for part in query.split(2048)]
+def each_method(file: Path, stage: str, case: str, act: Callable[..., Any]) -> Iterator[Task]:
+    """Building the inputs is a task too, as it may fail. It records the methods' names."""
+    yield Task(case, "inputs", lambda: {"methods": list(inputs(case))})
+    for name in read(file)[stage, case, "inputs"].get("methods", ()):
+        yield Task(case, name, lambda name=name: act(name, inputs(case)[name]))
 
 
-def knn_case(k: int) -> Case:
-    n, m, d = KNN_SHAPE
-    query, key = randn(n, d, dtype=torch.bfloat16), randn(m, d, dtype=torch.bfloat16)
-    methods = ours(gk.topk, query, key, k, "l2")
-    methods["chunked top-k"] = partial(chunked_knn, query, key, k)
-    if importlib.util.find_spec("flashlib"):
-        methods["FlashLib"] = lambda: importlib.import_module("flashlib").flash_knn(query, key, k)
-    return f"l2 {n} x {m}, d={d}, bf16, k={k}", methods, {"ms": KNN_TARGETS_MS[k]}
-
-
-class Sparsemax(torch.autograd.Function):
-    """By a full sort, with the closed-form gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, z: Tensor) -> Tensor:
-        ranks = torch.arange(1, z.shape[-1] + 1, device=z.device)
-        sums = z.sort(descending=True).values.cumsum(-1, dtype=torch.float32)
-        out = (z - sums.sub_(1).div_(ranks).amax(-1, keepdim=True).to(z.dtype)).relu_()
-        ctx.save_for_backward(out)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        support = ctx.saved_tensors[0] > 0
-        grad = grad * support
-        mean = grad.sum(-1, keepdim=True) / support.sum(-1, keepdim=True).clamp_min(1)
-        return (grad - mean) * support
-
-
-def dense_scores(query: Tensor, key: Tensor) -> Tensor:
-    return query * query.shape[-1] ** -0.5 @ key.T
-
-
-def dense_topk(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    z = dense_scores(query, key)
-    return z.masked_fill(z < z.detach().topk(16).values[:, -1:], -inf).softmax(-1) @ value
-
-
-def chunked_topk(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    with torch.no_grad():
-        kept = torch.cat([(part @ key.T).topk(16).indices for part in query.split(4096)])
-    weights = ((query[:, None] * key[kept]).sum(-1) * query.shape[-1] ** -0.5).softmax(-1)
-    return (weights[..., None] * value[kept]).sum(1)
-
-
-def training_step(attend: Callable[..., Tensor], inputs: list[Tensor]) -> None:
-    out = attend(*inputs)
-    torch.autograd.grad(out, inputs, out)
-
-
-def training(methods: Methods, n: int, dtype: torch.dtype = torch.float32) -> Methods:
-    inputs = [randn(n, 64, dtype=dtype).requires_grad_() for _ in range(3)]
-    return {name: partial(training_step, attend, inputs) for name, attend in methods.items()}
-
-
-def attention_case(dtype: torch.dtype) -> Case:
-    methods: dict[str, Any] = ours(gk.topk_attention, k=16) | {
-        "dense top-k": dense_topk,
-        "sparsemax": lambda query, key, value: Sparsemax.apply(dense_scores(query, key)) @ value,
-        "SDPA": lambda *inputs: scaled_dot_product_attention(*(x[None, None] for x in inputs)),
-        "chunked top-k": chunked_topk,
-    }
-    name = f"attention and its gradients, n={ATTENTION_NODES}, d=64, k=16, {dtype}"
-    return name, training(methods, ATTENTION_NODES, dtype), ATTENTION_TARGETS
-
-
-def implicit_graph(z: Tensor, x: Tensor) -> Tensor:
-    graph = gk.threshold_graph(z, z, 0.0, "dot", store=False, backend="triton")
-    product, degree = gk.evaluate(graph.lazy @ x, graph.lazy.degree())
-    return product / degree[:, None]
-
-
-def dense_graph(z: Tensor, x: Tensor) -> Tensor:
-    graph = (z @ z.T).relu()
-    return graph @ x / graph.sum(1, keepdim=True)
-
-
-def threshold_case() -> Case:
-    inputs = [randn(THRESHOLD_NODES, d).requires_grad_() for d in (64, 16)]
-    methods = {"triton": implicit_graph, "dense": dense_graph}
-    steps: Methods = {name: partial(training_step, f, inputs) for name, f in methods.items()}
-    return f"threshold graph times 16 columns, with gradients, n={THRESHOLD_NODES}, d=64", steps, {}
-
-
-def words_cases() -> Iterator[Case]:
-    """Features as sparse as Cora's."""
-    words = (torch.rand(THRESHOLD_NODES, 1433, device=DEVICE) < 0.0127).float()
-    forms = {"triton": words.to_sparse_csr(), "triton on dense features": words}
-    x, size = randn(THRESHOLD_NODES, 16), f"n={THRESHOLD_NODES}, 18 of 1,433 words"
-    methods: Methods = {name: partial(implicit_graph, z, x) for name, z in forms.items()}
-    methods["dense"] = partial(dense_graph, words, x)
-    yield f"threshold graph times 16 columns, {size}", methods, {}
-    methods = {name: partial(gk.topk, z, z, 16, backend="triton") for name, z in forms.items()}
-    methods["dense"] = lambda: (words @ words.T).topk(16)
-    yield f"dot, k=16, {size}", methods, {}
-
-
-def cases() -> Iterator[Case]:
-    yield from map(knn_case, KNN_TARGETS_MS)
-    yield from map(attention_case, (torch.bfloat16, torch.float32))
-    yield threshold_case()
-    yield from words_cases()
-    x = randn(ATTENTION_NODES, 64)
-    inputs = {
-        "random": x,
-        "sorted": x * 0.01 + torch.linspace(-9, 9, len(x), device=DEVICE)[:, None],
-        "two far clusters": x + 1e4 * (x[:, :1] > 0),
-    }
-    for name, x in inputs.items():
-        yield f"l2, n={len(x)}, d=64, k=16, {name}", ours(gk.topk, x, x, 16, "l2"), {}
-    for graphs in (128, 4096):
-        ptr = torch.arange(graphs + 1, device=DEVICE) * 30
-        methods = training(ours(gk.topk_attention, k=8, ptr=ptr), 30 * graphs)
-        yield f"attention and its gradients, {graphs} graphs of 30 nodes", methods, {}
-
-
-def measure(case: str, method: str, function: Callable[[], Any]) -> float | None:
-    """Records a time, or why there is none."""
-    try:
-        time = milliseconds(function)
-    except Exception as error:
-        traceback.print_exc()
-        record(case, method, note=f"{type(error).__name__}: {error}")
-        return None
-    record(case, method, value=time, unit="ms")
-    return time
-
-
-def peak_memory() -> None:
-    case = f"attention and its gradients, n={MILLION}, d=64, k=16: peak memory"
-    for name, step in training(ours(gk.topk_attention, k=16), MILLION).items():
+def peak_memory(backend: str) -> dict[str, float]:
+    """With the inputs and their gradients."""
+    before = torch.cuda.memory_allocated()
+    if not REHEARSAL:
         torch.cuda.reset_peak_memory_stats()
+    features = (randn(toy(1_000_000), toy(64)) for _ in range(3))
+    training(ours(gk.topk_attention, k=16), *features)[backend]()
+    return {"GB": (torch.cuda.max_memory_allocated() - before) / 1e9}
+
+
+def kernel_times(case: str, backend: str) -> dict[str, Any]:
+    kinds = torch.profiler.ProfilerActivity
+    step, shares = inputs(case)[backend], dict[str, float]()
+    with torch.profiler.profile(activities=[kinds.CPU if REHEARSAL else kinds.CUDA]) as profile:
         step()
-        record(case, name, value=torch.cuda.max_memory_allocated() / 1e9, unit="GB")
-    record(case, "target", value=4, unit="GB")
+        synchronize()
+    for event in profile.key_averages():
+        if event.device_time_total:
+            name = "".join(re.findall(r"\w+_kernel", event.key)[:1]) or event.key[:30]
+            shares[name] = shares.get(name, 0) + event.device_time_total / 1000
+    return {"kernels": shares}
 
 
-def breakdown() -> None:
-    case, methods, _ = knn_case(16)
-    for name in BACKENDS:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            methods[name]()
-            torch.cuda.synchronize()
-        for event in profile.key_averages():
-            if event.device_time_total:
-                kernel = "".join(re.findall(r"\w+_kernel", event.key)[:1]) or event.key[:30]
-                time = event.device_time_total / 1000
-                record(f"{case}: kernels of {name}", kernel, value=time, unit="ms")
+def compare(file: Path) -> Iterator[Task]:
+    for case in CASES:
+        yield from each_method(file, "compare", case, lambda _, function: timed(function))
+        if goals := CASES[case].goals:
+            yield Task(case, "goals", lambda goals=goals: {"goals": goals})
+    for backend in BACKENDS:
+        case = "peak memory of attention on 1,000,000 nodes (goal: 4 GB)"
+        yield Task(case, backend, partial(peak_memory, backend))
+        for case in (KNN, CAUSAL):
+            yield Task(f"kernels of {case}", backend, partial(kernel_times, case, backend))
 
 
-def compare() -> bool:
-    peak_memory()
-    worked = True
-    for case, methods, targets in cases():
-        times = {name: measure(case, name, function) for name, function in methods.items()}
-        worked &= all(times[name] for name in BACKENDS if name in times)
-        for peer, target in targets.items():
-            if peer == "ms":
-                record(case, "target", value=target, unit="ms")
-            elif (theirs := times[peer]) and (own := times["triton"]):
-                record(case, f"{peer} / triton (target {target})", value=theirs / own, unit="x")
-        torch.cuda.empty_cache()
-    breakdown()
-    return worked
+def variants() -> Iterator[tuple[str, str, Any]]:
+    """A field of the tuning, a case, and a value: its default first, and then each candidate."""
+    for field, cases in TUNED_ON.items():
+        values = list(dict.fromkeys([getattr(TUNING, field), *tunings.CANDIDATES[field]]))
+        yield from ((field, case, value) for case in cases for value in values[: toy(9, 2)])
 
 
-def variants() -> Iterator[tuple[str, str, Callable[[], Any]]]:
-    """Each candidate of the tuning table, with the others at their defaults."""
-    default = tuning.tuning_for(DEVICE)
-    selects = knn_case(8), knn_case(32), attention_case(torch.bfloat16)
-    for case, methods, _ in (*selects, threshold_case()):
-        for field, values in tunings.CANDIDATES.items():
-            for value in values if (field == "sweep") == case.startswith("threshold") else ():
-                tuned = tunings.forced(default._replace(**{field: value}))
-                label = str(value if isinstance(value, int) else tuple(value))
-                label += "*" * (value == getattr(default, field))
-                yield f"{case}: {field} (* is the default)", label, tuned(methods["triton"])
+def tuned(case: str, field: str, value: Any) -> Callable[[], Any]:
+    return tunings.forced(TUNING._replace(**{field: value}))(inputs(case)["triton"])
 
 
-def sweep() -> bool:
-    """Fails if a tile shape changes the keys that are selected."""
-    first: dict[str, Tensor] = {}
-    agree = True
-    for case, label, function in variants():
-        if measure(case, label, function) and (top := function()) is not None:
-            expected = first.setdefault(case, top.indices)
-            # Sums in another order may swap near-ties, and nothing more.
-            if (top.indices != expected).float().mean() > 1e-3:
-                record(case, label, note="selects other keys")
-                agree = False
-    return agree and bool(first)
+@cache
+def expected(case: str) -> torch.Tensor:
+    return as_tensor(inputs(case)["triton"]())
 
 
-def precompile() -> bool:
-    """Fills Triton's cache while the tests run."""
-    for _, methods, _ in cases():
-        for name in {*BACKENDS, "FlashLib"} & set(methods):
-            attempt(methods[name])
-    for *_, function in variants():
-        attempt(function)
-    return True
+def as_tensor(result: Any) -> torch.Tensor:
+    return (result.values if isinstance(result, gk.TopK) else result).float()
 
 
-def attempt(function: Callable[[], Any]) -> None:
-    try:
-        function()
-    except Exception:
-        traceback.print_exc()  # the stage that times it records the failure
+def try_variant(field: str, case: str, value: Any) -> dict[str, Any]:
+    """Sums in another order may swap near-ties, and nothing more."""
+    want, step = expected(case), inputs(case)["triton"]
+    with tunings.forced(TUNING._replace(**{field: value})):
+        close = torch.isclose(as_tensor(step()), want, rtol=0.02, atol=0.02)
+        assert close.float().mean() > 0.999, "this tuning changes the result"
+        return {"field": field, "value": value, "default": value == getattr(TUNING, field)} | timed(
+            step
+        )
 
 
-def exercise() -> bool:
-    """Each path of the CUDA C++ kernels, on inputs small enough for compute-sanitizer."""
-    ptr = torch.tensor([0, 1, 1, 40, 300], device=DEVICE)
-    for dtype, d, k in ((torch.bfloat16, 128, 8), (torch.float32, 5, 40)):
-        x = randn(2, 300, d, dtype=dtype)
-        x[1, 100:] = x[1, 100]  # duplicates, which are settled in the middle of the pass
-        for split_keys, options in ((100, {}), (2048, {"ptr": ptr, "exclude_self": True})):
-            with tunings.forced(tuning.tuning_for(DEVICE)._replace(split_keys=split_keys)):
-                outs = [f() for f in ours(gk.topk_attention, x, x, x, k, **options).values()]
-            torch.testing.assert_close(outs[-1], outs[0], rtol=0.02, atol=0.02)
-    return True
+def sweep(file: Path) -> Iterator[Task]:
+    for field, case, value in variants():
+        label = f"{field}={value if isinstance(value, int) else tuple(value)}"
+        yield Task(case, label, partial(try_variant, field, case, value))
+
+
+def precompile(file: Path, share: int, shares: int) -> Iterator[Task]:
+    """Fills Triton's cache while the tests run. This process takes one share of the work."""
+
+    def call(name: str, function: Callable[[], Any]) -> dict[str, Any]:
+        if name.startswith((*BACKENDS, "FlashLib")):
+            function()
+        return {}
+
+    for case in list(CASES)[share::shares]:
+        yield from each_method(file, "precompile", case, call)
+    for field, case, value in list(variants())[share::shares]:
+        run = partial(lambda *args: call("triton", tuned(*args)), case, field, value)
+        yield Task(case, f"{field}={value}", run)
+
+
+def exercise(file: Path) -> Iterator[Task]:
+    """Every kernel, on inputs small enough for compute-sanitizer, beside the chunked back end."""
+    n, eager = toy(300, 140), {"large_keys": 0, "large_reuse": 0, "large_work": 0, "small_keys": 0}
+    ptr, x = torch.tensor([0, 1, 1, 40, n], device=DEVICE), randn(n, 16).mul(2).round()
+    copies, sparse = x[torch.arange(toy(2400, 40)) % 2], x.relu().to_sparse()
+    crowded = eager | {"spare_words": 0, "split_keys": 1200}
+
+    def attend(x: torch.Tensor, k: int, **options: Any) -> Callable[[str], Any]:
+        def step(backend: str) -> Any:
+            leaf = x.clone().requires_grad_()
+            out = gk.topk_attention(leaf, leaf, leaf, k, backend=backend, **options)
+            return out, torch.autograd.grad(out.sum(), leaf)
+
+        return step
+
+    def on_sparse(backend: str) -> Any:
+        leaf = sparse.clone().requires_grad_()
+        top = gk.topk(leaf, leaf, 2, backend=backend)
+        again = gk.edge_scores(leaf, leaf, top.indices, backend=backend)
+        return again, torch.autograd.grad(again.sum(), leaf)[0].to_dense()
+
+    def on_threshold(backend: str) -> Any:
+        return gk.threshold_graph(x, x, 0.5, "dot", store=False, backend=backend) @ x
+
+    paths = {
+        "small graphs": ({}, attend(x, 4, ptr=ptr, exclude_self=True)),
+        "screen": (eager, attend(x.bfloat16(), 4, is_causal=True, attn_mask=x[:, 0] > -2)),
+        "masked screen": (eager, attend(x, 65, attn_mask=x @ x.T, normalize="sparsemax")),
+        "overflow": (crowded, attend(copies, 1, score="l2")),
+        "products": (eager, attend(x.double(), 4)),
+        "large k": (eager, lambda backend: gk.topk(x[:9], x, 130, backend=backend).values),
+        "sparse features": ({}, on_sparse),
+        "threshold graph": ({}, on_threshold),
+    }
+
+    def check(backend: str, changes: dict[str, Any], step: Callable[[str], Any]) -> dict[str, Any]:
+        with tunings.forced(TUNING._replace(**changes)), tunings.recording() as names:
+            got = step(backend)
+        torch.testing.assert_close(got, step("chunked"), rtol=0.05, atol=0.05)
+        return {"launched": sorted(set(names))}
+
+    for case, (changes, step) in paths.items():
+        yield from (Task(case, x, partial(check, x, changes, step)) for x in BACKENDS)
+
+
+def perform(stage: str, tasks: Iterator[Task], file: Path, seconds_each: float) -> None:
+    """Exits with status 3 if a task leaves the GPU unusable, and 1 if one hangs."""
+
+    def record(task: Task, **fields: Any) -> None:
+        line = json.dumps({"stage": stage, "case": task.case, "method": task.method, **fields})
+        with file.open("a") as lines:
+            lines.write(line + "\n")
+
+    done = set(read(file))
+    for task in tasks:
+        if (stage, task.case, task.method) in done:
+            continue
+        print(f"{stage}: {task.case}: {task.method}", flush=True)
+        record(task, error=UNFINISHED)
+        faulthandler.dump_traceback_later(seconds_each, exit=True)
+        try:
+            fields = task.run()
+            synchronize()
+            record(task, **fields)
+        except Exception as error:
+            record(task, error=f"{type(error).__name__}: {error}", traceback=traceback.format_exc())
+            traceback.print_exc()
+            try:
+                synchronize()
+            except RuntimeError:
+                os._exit(3)
+    faulthandler.cancel_dump_traceback_later()
+
+
+def main(stage: str, file: str, *args: str) -> None:
+    """`stage` names a function above, and may go on with a dash and a label."""
+    stages = {x.__name__: x for x in (compare, sweep, precompile, exercise)}
+    tasks = stages[stage.partition("-")[0]](Path(file), *map(int, args))
+    torch.manual_seed(0)
+    compiled = stage in ("compare", "sweep") and not REHEARSAL
+    with interpreter.interpreting() if REHEARSAL else nullcontext():
+        perform(stage, tasks, Path(file), 30 if compiled else 120)
 
 
 if __name__ == "__main__":
-    torch.manual_seed(0)
-    stages = {stage.__name__: stage for stage in (compare, sweep, precompile, exercise)}
-    sys.exit(not stages[sys.argv[1]]())
+    main(*sys.argv[1:])

@@ -7,9 +7,7 @@ that its launcher reads no value on the host.
 """
 
 import functools
-import importlib
 import os
-import pkgutil
 import re
 import shutil
 import subprocess
@@ -29,12 +27,11 @@ from gpu.programs import NAMES, Programs, bag_of_words
 from gsl_kernels.backends import triton as backend
 from gsl_kernels.backends.contracts import Edges, EdgeSumJob, GradientJob, Selection, SpansJob
 from gsl_kernels.backends.triton import tuning
-from gsl_kernels.backends.triton.launch import Kernel
 
 assert not backend.runs_on_host(), "set TRITON_INTERPRET=0"
 
 ROOT = Path(__file__).resolve().parents[2]
-TUNINGS = {80: tuning.AMPERE, 90: tuning.HOPPER}
+TUNINGS = {80: tuning.for_architecture(8), 90: tuning.for_architecture(9)}
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # sm_86 and sm_89 run the same tiles as sm_80
 TENSOR_CORES = {80: "HMMA", 90: "HGMMA"}
 ON_TENSOR_CORES = {"bins_kernel", "hits_kernel"}
@@ -266,18 +263,8 @@ def test_other_sizes_compile_nothing_new(case):
 
 
 def test_the_cases_launch_every_kernel():
-    modules = [
-        importlib.import_module(found.name)
-        for found in pkgutil.walk_packages(backend.__path__, f"{backend.__name__}.")
-    ]
-    defined = {
-        name
-        for module in modules
-        for name, value in vars(module).items()
-        if isinstance(value, Kernel)
-    }
-    defined.add("sweep_kernel")  # written for each program
-    assert defined == {kernel.name for case in CASES for kernel in compile_case(case, 90)}
+    launched = {kernel.name for case in CASES for kernel in compile_case(case, 90)}
+    assert launched == tunings.all_kernels()
 
 
 @architectures

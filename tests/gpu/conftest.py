@@ -12,15 +12,9 @@ def _seeded():
 
 
 @pytest.fixture
-def launched(monkeypatch):
+def launched():
     """The names of the Triton kernels, as they run."""
-    from gsl_kernels.backends.triton.launch import Kernel
+    from gpu import tunings
 
-    names, launch = [], Kernel.launch
-
-    def record(kernel, *args):
-        names.append(kernel.name)
-        launch(kernel, *args)
-
-    monkeypatch.setattr(Kernel, "launch", record)
-    return names
+    with tunings.recording() as names:
+        yield names

@@ -51,11 +51,7 @@ class _TorchLaunches(TorchDispatchMode):
 
 def launches(function, **changes):
     """What `function` would launch on an H100: Triton's kernels, and torch's as "aten::..."."""
-    from gsl_kernels.backends.triton.launch import Kernel
-
-    names = []
-    record = mock.patch.object(Kernel, "launch", lambda self, *_: names.append(self.name))
-    with as_on_hopper(**changes), record, _TorchLaunches(names):
+    with as_on_hopper(**changes), tunings.recording(run=False) as names, _TorchLaunches(names):
         function()
     return names
 

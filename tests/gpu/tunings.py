@@ -1,11 +1,15 @@
-"""Other tunings of the Triton kernels, for the tests and for bench/gpu.py."""
+"""For the tests and bench/gpu.py: other tunings of the Triton kernels, and their launches."""
 
+import pkgutil
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from typing import Any
 from unittest import mock
 
 from gsl_kernels.backends import triton
+from gsl_kernels.backends.triton.launch import Kernel
 from gsl_kernels.backends.triton.tuning import Tile, Tuning
 
 CANDIDATES: dict[str, list[Tile] | list[int]] = {
@@ -30,3 +34,23 @@ def forced(tuning: Tuning) -> Iterator[None]:
             if name.startswith(triton.__name__) and hasattr(module, "tuning_for"):
                 patches.enter_context(mock.patch.object(module, "tuning_for", lambda _: tuning))
         yield
+
+
+@contextmanager
+def recording(run: bool = True) -> Iterator[list[str]]:
+    """The names of the Triton kernels that are launched inside, which need not `run`."""
+    names: list[str] = []
+
+    def record(kernel: Kernel, *args: Any, launch: Any = Kernel.launch) -> None:
+        names.append(kernel.name)
+        if run:
+            launch(kernel, *args)
+
+    with mock.patch.object(Kernel, "launch", record):
+        yield names
+
+
+def all_kernels() -> set[str]:
+    found = pkgutil.walk_packages(triton.__path__, f"{triton.__name__}.")
+    values = (x for module in found for x in vars(import_module(module.name)).values())
+    return {x.name for x in values if isinstance(x, Kernel)} | {"sweep_kernel"}  # written for each

@@ -1,5 +1,5 @@
 """The `gslk` command: `parser.py` reads the arguments, and the module that bears the
-subcommand's name has `run(args)`."""
+subcommand's name has `run(args)`, which may return an exit status."""
 
 import sys
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
     keep_freed_memory()
     try:
-        import_module(f".{args.command}", __name__).run(args)
+        return import_module(f".{args.command}", __name__).run(args) or 0
     except KeyboardInterrupt:
         print("gslk: interrupted", file=sys.stderr)
         return 130
@@ -25,4 +25,3 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(f"gslk {args.command}: error: {error}", file=sys.stderr)
         return 2
-    return 0

@@ -109,12 +109,19 @@ def _train(parser: ArgumentParser) -> None:
     parser.epilog = _settings_help(names.MODELS)
 
 
+def _check(parser: ArgumentParser) -> None:
+    add, help = parser.add_argument, "check only this back end; may be repeated"
+    add("--backend", action="append", default=[], metavar="NAME", help=help)
+    add("--device", help="cpu, cuda, cuda:1 ... (default: cuda if there is one)")
+
+
 COMMANDS = {
     "demo": (_demo, "Learn a graph on scikit-learn's Digits, and time the op beside a dense one."),
     "fit": (_fit, "Learn a graph and predict the labels of your own table."),
     "predict": (_predict, "Score the rows of a table with a model that `gslk fit` saved."),
     "plot": (_plot, "Draw a picture of a saved model."),
     "train": (_train, "Train a model on a public data set, and report its scores."),
+    "check": (_check, "Check the installed back ends against the reference, on your own device."),
     "info": (None, "Print versions, back ends and models."),
 }
 """For each subcommand, what adds its arguments, and its help."""
