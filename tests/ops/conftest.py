@@ -10,11 +10,10 @@ TARGETS = [*TARGETS, *gpu_targets.TARGETS]
 
 
 def pytest_collection_modifyitems(items):
-    """These expect the exact scan where the tree serves. Remove this when they expect the tree."""
+    """Remove this when that test demands the tree for its cloud of 8 dimensions."""
     for item in items:
-        odd = item.name.startswith("test_tree[") and item.callspec.params["kind"] in ("nan", "inf")
-        if odd or item.name.startswith("test_tree_with_scopes_and_heads"):
-            item.add_marker(pytest.mark.xfail(reason="the tree takes odd points and causal spans"))
+        if item.name.startswith("test_tree_with_scopes_and_heads"):
+            item.add_marker(pytest.mark.xfail(reason="the scan is quicker on 5,000 × 8"))
 
 
 @pytest.fixture(autouse=True)

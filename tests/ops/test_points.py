@@ -1,5 +1,6 @@
 """The k-d trees on the CPU, against the scan and the tiles, whose bits they must give."""
 
+from functools import partial
 from math import inf, nan
 from unittest import mock
 
@@ -15,7 +16,7 @@ from gsl_kernels.graph import listing, radius
 from gsl_kernels.graph.implicit import ImplicitGraph
 from gsl_kernels.graph.stored import StoredGraph
 from gsl_kernels.graph.streamed import StreamedGraph
-from ops.test_cpu_routes import check_route
+from ops.test_cpu_routes import check_demand, check_route
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["32", "64"])
 
@@ -48,9 +49,9 @@ CLOUDS = {
 @DTYPES
 @pytest.mark.parametrize("kind", CLOUDS)
 def test_tree_on_awkward_clouds(cpu_ops, kind, dtype):
-    x, y = (CLOUDS[kind](torch.randn(n, 3, dtype=dtype)) for n in (1100, 1001))
-    check_route("tree", x, x, 40, "l2", exclude_self=True)
-    check_route("tree", y, x, 3, "l2")
+    x, y = (CLOUDS[kind](torch.randn(n, 3, dtype=dtype)) for n in (700, 501))
+    check_demand("tree", x, x, 40, "l2", exclude_self=True)
+    check_demand("tree", y, x, 3, "l2")
 
 
 MASKS = {
@@ -68,27 +69,28 @@ MASKS = {
 @pytest.mark.parametrize("kind", MASKS)
 def test_tree_with_a_mask_over_keys(cpu_ops, kind):
     x, mask = CLOUDS["a few odd"](torch.randn(2, 1000, 2)), MASKS[kind](1000)
-    check_route("tree", x, x, 12, "l2", attn_mask=mask, scale=3.0, exclude_self=True)
-    check_route("tree", x, x[0], 12, "l2", attn_mask=mask)
+    check_demand("tree", x, x, 12, "l2", attn_mask=mask, scale=3.0, exclude_self=True)
+    check_demand("tree", x, x[0], 12, "l2", attn_mask=mask)
 
 
 def test_tree_leaves_other_masks_to_the_scan(cpu_ops):
     x = torch.randn(700, 2)
-    check_route("exact", x, x, 3, "l2", attn_mask=torch.rand(700, 700) < 0.5)
-    check_route("exact", x, x, 3, "l2", attn_mask=torch.randn(700), scale=torch.rand(700, 1) + 1)
+    check = partial(check_route, "exact", x, x, 3, "l2", demand=["tree"])
+    check(attn_mask=torch.rand(700, 700) < 0.5)
+    check(attn_mask=torch.randn(700), scale=torch.rand(700, 1) + 1)
 
 
 def test_tree_with_equal_copies_and_with_few_keys(cpu_ops):
     x = CLOUDS["a few odd"](torch.randn(9000, 2))
-    check_route("tree", x[:700], x[:700].clone(), 3, "l2")
-    check_route("tree", x, x[:400], 1, "l2")
+    check_demand("tree", x[:700], x[:700].clone(), 3, "l2")
+    check_demand("tree", x, x[:400], 1, "l2")
 
 
 def test_tree_on_causal_and_odd_points(cpu_ops):
     x = CLOUDS["a few odd"](torch.randn(3500, 2))
-    check_route("tree", x[:1500], x[:1500], 7, "l2", is_causal=True)
+    check_demand("tree", x[:1500], x[:1500], 7, "l2", is_causal=True)
     ptr = torch.tensor([0, 1, 1, 1800, 3500])
-    check_route("tree", x, x, 7, "l2", is_causal=True, ptr=ptr, exclude_self=True)
+    check_demand("tree", x, x, 7, "l2", is_causal=True, ptr=ptr, exclude_self=True)
 
 
 def sphere(n, d, dtype=torch.float32):
@@ -99,22 +101,25 @@ DIRECTIONS = {
     "unit": lambda x: x,
     "within rounding": lambda x: x[torch.randint(60, (len(x),))] + 1e-4 * x,
     "some odd": lambda x: spoiled(x, 0.0005, nan, inf, -inf),
-    "tiny": lambda x: x * 1e-17,
+    "any lengths": lambda x: x * torch.randn(len(x), 1).exp(),
+    "subnormal scores": lambda x: x * 1e-21,
     "some overflow": lambda x: torch.cat((x[:-3], x[-3:] * 3e19))[torch.randperm(len(x))],
 }
 
 
 @pytest.mark.parametrize("kind", DIRECTIONS)
 def test_tree_on_inner_products(cpu_ops, kind):
-    x = DIRECTIONS[kind](sphere(4300, 3))
-    check_route("tree", x, x, 9, "dot", exclude_self=True)
+    x = DIRECTIONS[kind](sphere(1500, 3))
+    check_demand("tree", x, x, 9, "dot", exclude_self=True)
 
 
 def test_tree_is_kept_only_where_a_probe_finds_that_it_pays(cpu_ops):
-    noise = torch.randn(4100, 12)
+    noise = torch.randn(5200, 12)
     check_route("exact", noise, noise, 2, "l2")
     sheet = noise[:, :2] @ torch.randn(2, 12)
     check_route("tree", sheet, sheet, 2, "l2")
+    check_route("exact", noise[:2000, :3], noise[:2000, :3], 2, "dot")
+    check_route("tree", sphere(2000, 3), sphere(2000, 3), 2, "dot")
 
 
 def l2_graph(query, key, eps, kind, **options):

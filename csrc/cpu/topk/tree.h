@@ -3,16 +3,37 @@
 #pragma once
 
 #include "cpu/topk/parts/scan.h"
+#include "cpu/topk/tuning.h"
 #include "cpu/tree/kd_trees.h"
 
 namespace gsl::cpu::GSL_ISA {
 
 constexpr int kTreeDims = 15;
 
-// A tree skips fewer boxes as k and the dimension grow. From this many keys, one for l2 pays even
-// on noise.
+// A tree skips fewer boxes as k and the dimension grow. From this many keys, one pays even on
+// noise.
 inline double keys_for_any_tree(const SelectJob& job) {
-  return (300 + 8.0 * job.k) * std::max(1.0, std::exp2((job.dim - 3) * 0.7));
+  return (400 + 55.0 * job.k) * std::exp2((std::max<int64_t>(job.dim, 2) - 3) * 0.95);
+}
+
+// True if a probe's work, in keys scored for a query, promises to beat the scan.
+inline bool walk_pays(const SelectJob& job, double work, double keys) {
+  return 1.7 * work + (1500 + 150.0 * job.k) / (job.dim + 3) < keys;
+}
+
+// True if most keys of a sample are about as long as the next, as under a cosine. Otherwise boxes
+// bound inner products too loosely.
+template <class T>
+bool has_even_norms(const SelectJob& job) {
+  constexpr int kSample = 16;
+  T last = 0;
+  int even = 0;
+  for (int64_t i = 0; i < kSample; ++i) {
+    const T* key = static_cast<const T*>(job.key) + i * job.keys / kSample * job.dim;
+    const T norm = std::inner_product(key, key + job.dim, key, T(0));
+    even += std::abs(norm - std::exchange(last, norm)) < norm / 32;
+  }
+  return 2 * even > kSample;
 }
 
 // True if a tree is sure to pay, or if building one to find out costs little beside a scan.
@@ -20,9 +41,12 @@ template <class T>
 bool tree_pays(const Tuning<T>& tuning) {
   const SelectJob& job = tuning.job;
   if (job.dim > kTreeDims || !KdTrees<T>::serves(job)) return false;
-  const double enough =
-      std::min(keys_for_any_tree(job) * (job.pair == Pair::kL2 ? 1 : 2), 4000 + 8.0 * job.k);
-  return tuning.mean_keys >= enough && tuning.reuses_keys(std::max(500.0, enough));
+  if (tuning.demands(Route::kTree)) return true;
+  const double any = keys_for_any_tree(job), enough = std::min(any, 5000 + 55.0 * job.k);
+  // Among far more keys than that a walk costs next to nothing, and only the building counts.
+  const double reuse = tuning.mean_keys >= 4 * any ? 900 : enough;
+  return tuning.mean_keys >= enough && tuning.reuses_keys(reuse) &&
+         (job.pair == Pair::kL2 || has_even_norms<T>(job));
 }
 
 // The search for each lane's best k keys.
@@ -88,9 +112,9 @@ struct Forest {
       scan.finish();
       return work;
     };
-    const bool sure =
-        job.pair == Pair::kL2 && job.dim <= 8 && graphs.mean_keys >= keys_for_any_tree(job);
-    if (!sure && trees.probe(run) > 0.6 * graphs.mean_keys) return false;
+    const bool sure = (job.pair == Pair::kL2 && graphs.mean_keys >= keys_for_any_tree(job)) ||
+                      Tuning<T>(job, runtime).demands(Route::kTree);
+    if (!sure && !walk_pays(job, trees.probe(run), graphs.mean_keys)) return false;
     job.record(Route::kTree);
     trees.for_each_task(run);
     return true;
