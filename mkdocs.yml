@@ -53,6 +53,7 @@ nav:
       - benchmarks/ops.md
       - benchmarks/graphs.md
       - benchmarks/large-graphs.md
+      - benchmarks/points.md
       - benchmarks/integrations.md
       - benchmarks/models.md
       - benchmarks/reproduction.md
