@@ -13,4 +13,6 @@ trap 'rm -rf "$build"' EXIT
 
 cmake -S tests/native/avx512 -B "$build" -GNinja --log-level=WARNING
 cmake --build "$build"
-python -m pytest -q tests/ops -p native.relay --relay "$build/relay" -k relayed "$@"
+# Left out: large inputs that only vary the number of threads.
+python -m pytest -q tests/ops -p native.relay --relay "$build/relay" \
+  -k "relayed and not depend_on" "$@"

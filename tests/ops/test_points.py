@@ -113,7 +113,7 @@ def test_tree_on_inner_products(cpu_ops, kind):
     check_demand("tree", x, x, 9, "dot", exclude_self=True)
 
 
-def test_tree_is_kept_only_where_a_probe_finds_that_it_pays(cpu_ops):
+def test_tree_is_kept_only_where_a_probe_finds_that_it_pays():
     noise = torch.randn(5200, 12)
     check_route("exact", noise, noise, 2, "l2")
     sheet = noise[:, :2] @ torch.randn(2, 12)
@@ -145,7 +145,7 @@ def check_same_edges(query, key, eps, **options):
 
 @DTYPES
 @pytest.mark.parametrize("kind", CLOUDS)
-def test_radius_on_awkward_clouds(cpu_ops, kind, dtype):
+def test_tree_lists_a_radius_on_awkward_clouds(cpu_ops, kind, dtype):
     x = CLOUDS[kind](torch.randn(300, 3, dtype=dtype))
     distances = (x[:100, None] - x).square().sum(-1).nan_to_num(inf, inf).flatten()
     level = -distances.kthvalue(1500).values.item()  # a score that occurs: `>` must be strict
