@@ -20,7 +20,7 @@ plugins:
           paths: [., python]
           options:
             docstring_options: { warn_missing_types: false }
-            filters: ["!^_", "^__(add|matmul)__$", "!^(extra_repr|reset_parameters)$"]
+            filters: ["!^_", "^__(add|matmul|mul)__$", "!^(extra_repr|reset_parameters)$"]
             heading_level: 2
             members_order: source
             merge_init_into_class: true

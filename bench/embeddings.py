@@ -7,13 +7,13 @@ how often a point's nearest in the plane has its label, beside the library's own
 import numpy as np
 import scanpy
 import torch
-from inputs import fashion, real_rows
 from sklearn.manifold import TSNE
 from sklearn.pipeline import make_pipeline
 from umap import UMAP
 
 import gsl_kernels as gk
 from gsl_kernels.integrations.sklearn import KNeighborsTransformer
+from inputs import fashion, real_rows
 
 ROWS = 20_000
 

@@ -35,6 +35,5 @@ if __name__ == "__main__":
         result = fit("dgsln", Data(x, y=y), seed, "cpu", **SETTINGS, **options)
         results.append((result.test_score, median(epoch["seconds"] for epoch in result.history)))
     accuracy, seconds = map(mean, zip(*results, strict=True))
-    print(
-        f"{len(x):,} nodes: {accuracy:.2%}, {seconds:.2f} s an epoch, peak {process_peak_mb():.0f} MB; {results}"
-    )
+    peak = process_peak_mb()
+    print(f"{len(x):,} nodes: {accuracy:.2%}, {seconds:.2f} s an epoch, peak {peak:.0f} MB")

@@ -74,6 +74,15 @@ def test_rows_and_threads(measure, pytestconfig, mode):
     torch.set_num_threads(before)
 
 
+@pytest.mark.parametrize("given", [False, True])
+def test_given_edges(measure, pytestconfig, given):
+    n, d, k = draw_shape(pytestconfig, 20_000, 64, 16)
+    keep = torch.randint(n, (2, n * k)) if given else None
+    call = both_passes(lambda *x: gk.topk_attention(*x, k, keep=keep), leaves(n, d))
+    edges = "with as many given edges" if given else "with no given edges"
+    measure(call, "scaling", f"attention both ways, n={n:,}, d={d}, k={k}, {edges}", OURS)
+
+
 def test_200_000_nodes(measure):
     call = both_passes(lambda *x: gk.topk_attention(*x, 8), leaves(200_000, 32))
     measure(call, "scaling", "attention both ways, n=200,000, d=32, k=8", OURS)

@@ -10,6 +10,7 @@ from .ops.attention import SparseTopKAttention, topk_attention
 from .ops.gram import gram_graph
 from .ops.knn import knn, knn_graph
 from .ops.sampling import lowest_degree_nodes, sample_sizes
+from .ops.score_graph import score_graph
 from .ops.threshold import threshold_graph
 from .ops.topk import TopK, edge_scores, topk
 from .ops.topk_graph import topk_graph
@@ -33,6 +34,7 @@ __all__ = [
     "knn_graph",
     "lowest_degree_nodes",
     "sample_sizes",
+    "score_graph",
     "scores",
     "threshold_graph",
     "topk",

@@ -169,6 +169,59 @@ class Graph(ABC):
         self._check_other(other)
         return self._add(other)
 
+    def __mul__(self, factor: Tensor | float) -> Graph:
+        """The graph times a number, from either side. A tensor of one number may be learnable.
+
+        Examples:
+            >>> import torch, gsl_kernels as gk
+            >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
+            >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
+            >>> (2 * graph).to_dense()
+            tensor([[2., 4.],
+                    [6., 0.]])
+        """
+        if isinstance(factor, Tensor) and factor.numel() != 1:
+            raise ValueError("factor must be one number: use scale(rows, cols) for vectors")
+        if not isinstance(factor, Tensor):
+            checks.check_number("factor", factor)
+        return self._scale(self._factor("factor", factor, 0), None)
+
+    __rmul__ = __mul__
+
+    def softmax(self) -> Graph:
+        """The graph whose rows are the softmax of their entries. An empty row stays empty.
+
+        Examples:
+            >>> import torch, gsl_kernels as gk
+            >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
+            >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
+            >>> graph.softmax().to_dense()
+            tensor([[0.2689, 0.7311],
+                    [1.0000, 0.0000]])
+        """
+        return self._softmax()
+
+    def to(self, *args: Any, **kwargs: Any) -> Graph:
+        """The graph on another device or with another dtype, from the arguments of `Tensor.to`.
+
+        Half precision gives float32, the narrowest that a graph holds. On another kind of device,
+        the back end is "auto".
+
+        Examples:
+            >>> import torch, gsl_kernels as gk
+            >>> edges = torch.tensor([[0, 1, 0], [0, 0, 1]])
+            >>> graph = gk.Graph.from_edge_index(edges, torch.tensor([1.0, 2.0, 3.0]))
+            >>> graph.to("cpu", torch.float64).dtype
+            torch.float64
+        """
+        like = self._like().new_empty(0).to(*args, **kwargs)
+        if like.dtype not in FLOATS:
+            raise TypeError(f"dtype must be one of {FLOATS}, got {like.dtype}")
+        like = like.to(accumulator(like.dtype))
+        if (like.dtype, like.device) == (self.dtype, self.device):
+            return self
+        return self._to(like, self.backend if like.device.type == self.device.type else "auto")
+
     def scale(
         self, rows: Tensor | float | None = None, cols: Tensor | float | None = None
     ) -> Graph:
@@ -506,6 +559,12 @@ class Graph(ABC):
 
     def _scale(self, rows: Factor, cols: Factor) -> Graph:
         return self._general()._scale(rows, cols)
+
+    def _softmax(self) -> Graph:
+        return self._general()._softmax()
+
+    def _to(self, like: Tensor, backend: str) -> Graph:
+        return self._general()._to(like, backend)
 
     def _dropout(self, p: float, seed: int) -> Graph:
         return self._general()._dropout(p, seed)

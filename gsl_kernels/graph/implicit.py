@@ -92,6 +92,17 @@ class ImplicitGraph(Graph):
         terms = tuple(Term(keep, f.mul(value, factor)) for keep, value in self.terms)
         return ImplicitGraph(terms, self.grid, self._on_stored(lambda x: x._scale(rows, cols)))
 
+    def _softmax(self) -> Graph:
+        if len(self.terms) > 1 or self.stored is not None:  # a term is built on a single score
+            return StoredGraph(*self._entries(None), self.shape, 1, self.backend)._softmax()
+        (keep, value), grid = self.terms[0], self.grid
+        with torch.no_grad():
+            best = self._topk(1).degree()
+        lead = f.add(value, f.leaf("row", best.masked_fill(best == -torch.inf, 0)), -1)
+        graph = ImplicitGraph((Term(keep, Node("exp", (f.mul(keep, lead),))),), grid)
+        total = graph.degree()
+        return graph._scale(1 / total.masked_fill(total == 0, 1), None)
+
     def _dropout(self, p: float, seed: int) -> Graph:
         kept, factor = dropout.formula(p, seed, self.shape, self.device)
         terms = tuple(Term(f.mul(keep, kept), f.mul(value, factor)) for keep, value in self.terms)
@@ -173,14 +184,19 @@ class ImplicitGraph(Graph):
         """A sweep has one dtype, so beside a float64 graph this one is scored in float64 too."""
         if dtype != torch.float64 or self.dtype == dtype:
             return self
+        return self._to(self.grid.like.double(), self.backend)
 
-        def widen(node: Node) -> Node:
-            return node._replace(
-                data=tuple(x.double() if x.is_floating_point() else x for x in node.data)
-            )
+    def _to(self, like: Tensor, backend: str) -> ImplicitGraph:
+        moved: dict[int, Tensor] = {}  # features that were one tensor stay one
 
-        grid = self.grid._replace(like=self.grid.like.double(), caches=())
-        return self._rewritten(f.rewriter(widen), grid, self.stored)
+        def move(x: Any) -> Any:
+            if x is not None and id(x) not in moved:
+                moved[id(x)] = x.to(like) if x.is_floating_point() else x.to(like.device)
+            return moved.get(id(x))
+
+        grid = Grid(self.shape, like, backend, move(self.grid.reach), move(self.grid.col_reach))
+        rewrite = f.rewriter(lambda node: node._replace(data=tuple(map(move, node.data))))
+        return self._rewritten(rewrite, grid, self._on_stored(lambda part: part._to(like, backend)))
 
     def _tile(self) -> Node:
         """The sum of the terms."""

@@ -67,6 +67,9 @@ class LowRankGraph(ImplicitGraph):
         right = self.right if cols is None else self.right.index_select(0, cols)
         return with_factors(super()._take(rows, cols), self.left.index_select(0, rows), right)
 
+    def _to(self, like: Tensor, backend: str) -> LowRankGraph:
+        return with_factors(super()._to(like, backend), self.left.to(like), self.right.to(like))
+
     def _cached(self) -> Graph:
         return self
 

@@ -116,6 +116,20 @@ class StoredGraph(Graph):
                 weight = weight * factor
         return replace(self, weight=weight)
 
+    def _softmax(self) -> StoredGraph:
+        graph = self.coalesce()
+        best = graph.weight.new_full(self.shape[:1], -torch.inf)
+        best = best.scatter_reduce(0, graph.row, graph.weight.detach(), "amax")
+        best = best.masked_fill(best == -torch.inf, 0)
+        weight = (graph.weight - best.index_select(0, graph.row)).exp()
+        total = graph._row_sums(weight)
+        inverse = 1 / total.masked_fill(total == 0, 1)
+        return replace(graph, weight=weight * inverse.index_select(0, graph.row))
+
+    def _to(self, like: Tensor, backend: str) -> StoredGraph:
+        row, col = self.row.to(like.device), self.col.to(like.device)
+        return replace(self, row=row, col=col, weight=self.weight.to(like), backend=backend)
+
     def _dropout(self, p: float, seed: int) -> Graph:
         row_key, col_key = dropout.entry_keys(seed, self.shape, self.device)
         keys = row_key.index_select(0, self.row), col_key.index_select(0, self.col)

@@ -99,6 +99,14 @@ class StreamedGraph(Graph):
             lambda graph: graph._scale(*factors), *factors
         )
 
+    def _softmax(self) -> Graph:
+        if self.edges > listing.MAX_EDGES or is_traced():
+            return self.implicit._softmax()
+        return StoredGraph(*self._entries(None), self.shape, 1, self.backend)._softmax()
+
+    def _to(self, like: Tensor, backend: str) -> Graph:
+        return self.implicit._to(like, backend)
+
     def _dropout(self, p: float, seed: int) -> Graph:
         return self._changed(lambda graph: graph._dropout(p, seed))
 

@@ -14,6 +14,7 @@ from ..primitives.edges import aggregate
 from ..primitives.lowering import Scope, align_heads, check_operands, plan, with_recall
 from ..primitives.score import check_score
 from ..scores import Score
+from .keep import check_keep, join
 from .ties import check_rule, select_weights
 
 
@@ -62,6 +63,7 @@ def topk_attention(
     key_ptr: Tensor | None = None,
     rows: Tensor | None = None,
     exclude_self: bool = False,
+    keep: Tensor | None = None,
     recall: float | None = None,
     backend: str = "auto",
 ) -> Tensor:
@@ -78,6 +80,8 @@ def topk_attention(
         normalize: "softmax" or "sparsemax", over the kept keys.
         ties: "first" keeps exactly k keys, the lower index winning a tie. "all" also keeps every
             key that ties with the k-th.
+        keep: `[2, edges]`, with keys in row 0 and queries in row 1, as in PyG. In every head these
+            edges join the best k, once each, in one softmax. Masks and batches apply to them too.
 
     Returns:
         `[..., n, d_v]`. A query with no eligible key, or outside `rows`, gives zeros.
@@ -93,11 +97,16 @@ def topk_attention(
     scale = attention_scale(scale, score, query)
     scope = Scope(attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self)
     softmax, dense = normalize == "softmax", query.layout == strided and key.layout == strided
-    one_op = softmax and dense and ties == "first" and dropout_p == 0 and recall is None
+    one_op = softmax and dense and ties == "first" and dropout_p == 0
+    one_op = one_op and recall is None and keep is None
     planned = plan(query, key, k, score, scale, scope, backend, softmax, one_op)
     job, rows = with_recall(planned, recall), planned.rows
     if one_op:
         out = run_attention(job, value, checks.autocast_dtype(query) or query.dtype, backend)[0]
+    elif keep is not None:
+        check_keep(normalize, ties)
+        joined = join(job, keep, query.shape[-2], rows, backend)
+        out = cast_output(joined.attend(value, dropout_p, backend), query)
     else:
         weights, indices, tied = select_weights(job, normalize, ties, backend)
         if dropout_p > 0:

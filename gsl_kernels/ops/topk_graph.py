@@ -1,5 +1,6 @@
 """`topk_graph`: selection and normalisation in one call, with a choice of what ties do."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -8,6 +9,8 @@ from ..backends.contracts import heads
 from ..graph import Graph
 from ..primitives.lowering import Scope, align_operands, plan, with_recall
 from ..scores import Score
+from .keep import check_keep, join
+from .score_graph import given_graph
 from .ties import check_rule, select_weights
 from .topk import TopK, neighbour_graph
 
@@ -29,6 +32,7 @@ def topk_graph(
     key_ptr: Tensor | None = None,
     rows: Tensor | None = None,
     exclude_self: bool = False,
+    keep: Tensor | None = None,
     recall: float | None = None,
     backend: str = "auto",
 ) -> Graph:
@@ -41,6 +45,7 @@ def topk_graph(
     Args:
         normalize: "softmax" or "sparsemax", over each row's kept keys.
         ties: "first" or "all".
+        keep: `[2, edges]`: given edges that join the best k in one softmax, as in `topk_attention`.
 
     Returns:
         An n×m graph whose rows sum to 1, or are empty. Leading dimensions become diagonal blocks.
@@ -58,9 +63,17 @@ def topk_graph(
     scope = Scope(attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self)
     planned = plan(query, key, k, score, scale, scope, backend, normalize == "softmax")
     job, rows = with_recall(planned, recall), planned.rows
+    n, m = query.shape[-2], key.shape[-2]
+    if keep is not None:
+        check_keep(normalize, ties)
+        weights, indices, given, factor = join(job, keep, n, rows, backend)
+        given = given._replace(values=given.values * factor.index_select(-1, given.row))
+        weights = weights * factor[..., None]
+        best = neighbour_graph(TopK(weights, indices, rows, (n, m), backend), normalize)
+        return replace(best.joined(given_graph(given, n, m, rows, backend)), repeats=1)
     weights, indices, tied = select_weights(job, normalize, ties, backend, lasting=True)
-    n, s = query.shape[-2], indices.shape[-2]
-    top = TopK(weights, indices, rows, (n, key.shape[-2]), backend)
+    s = indices.shape[-2]
+    top = TopK(weights, indices, rows, (n, m), backend)
     if tied is None:
         return neighbour_graph(top, normalize)
     places = tied.rows if rows is None else tied.rows // s * n + rows[tied.rows % s]

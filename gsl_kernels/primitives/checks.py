@@ -68,10 +68,12 @@ def check_vector(
         raise ValueError(f"{name} must have {wanted}, got shape {list(x.shape)}")
 
 
-def check_edge_index(edge_index: Tensor) -> None:
-    check_tensor("edge_index", edge_index, INTEGERS)
+def check_edge_index(
+    edge_index: Tensor, name: str = "edge_index", device: torch.device | None = None
+) -> None:
+    check_tensor(name, edge_index, INTEGERS, device)
     if edge_index.dim() != 2 or edge_index.shape[0] != 2:
-        raise ValueError(f"edge_index must have shape [2, edges], got {list(edge_index.shape)}")
+        raise ValueError(f"{name} must have shape [2, edges], got {list(edge_index.shape)}")
 
 
 def check_broadcast(name: str, x: Tensor, shape: Sequence[int]) -> None:
