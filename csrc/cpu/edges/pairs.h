@@ -14,14 +14,31 @@ void score_edges(const EdgePairsJob& job, int64_t begin, int64_t end) {
   std::fill(out + begin, out + end, T(0));
   const auto all = [](int64_t, int64_t) { return true; };
   for_edges(job.edges, begin, end, all, [&](const Edge* edges, int count) {
-    for (int i = 0; i < count; ++i) {
-      prefetch_row(key + edges[i + kAhead].col * dim, dim);
-      const T *q = query + edges[i].row * dim, *k = key + edges[i].col * dim;
-      Vec<T> sum{};
-      along_row<T>(dim, [&](int64_t, auto get, auto) {
-        sum = add_feature<P, Math>(sum, get(q), get(k), P == Pair::kL1 ? get(weight) : sum);
-      });
-      out[edges[i].position] = sum_lanes(sum);
+    // A few edges share a loop, and as many as there are lanes share the sums across lanes.
+    constexpr int W = kLanes<T>, N = std::min(W, 4);
+    for (int first = 0; first < count; first += W) {
+      Vec<T> sums[W];
+      for (int set = 0; set < W; set += N) {
+        const T *q[N], *k[N];
+        Vec<T> sum[N] = {};
+        GSL_UNROLL
+        for (int i = 0; i < N; ++i) {
+          const Edge* edge = edges + std::min(first + set + i, count - 1);
+          prefetch_row(key + edge[kAhead].col * dim, dim);
+          q[i] = query + edge->row * dim, k[i] = key + edge->col * dim;
+        }
+        along_row<T>(dim, [&](int64_t, auto get, auto) __attribute__((always_inline)) {
+          GSL_UNROLL
+          for (int i = 0; i < N; ++i) {
+            sum[i] = add_feature<P, Math>(sum[i], get(q[i]), get(k[i]),
+                                          P == Pair::kL1 ? get(weight) : sum[i]);
+          }
+        });
+        std::copy_n(sum, N, sums + set);
+      }
+      const Vec<T> totals = sum_each(sums);
+      for (int i = 0; i < std::min(W, count - first); ++i)
+        out[edges[first + i].position] = totals[i];
     }
   });
 }
