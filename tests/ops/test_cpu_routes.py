@@ -245,6 +245,19 @@ def test_few_queries_have_the_bits_of_many(cpu_ops, name, dtype):
             assert_close(list(got), [x[:, :count] for x in want], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("queries", [1, 3])
+def test_heads_that_share_keys_give_what_copies_of_the_keys_do(cpu_ops, queries):
+    query, (key, value) = torch.randn(2, 6, queries, 20), torch.randn(2, 2, 2, 150, 20)
+    shapes = ((150,), (2, 1, 1, 150), (2, 1, queries, 150), (2, 6, queries, 150))
+    masks = [torch.randn(shape) for shape in shapes]
+    scopes = [{}, {"is_causal": True}, {"exclude_self": True}, *({"attn_mask": x} for x in masks)]
+    scopes += [{"attn_mask": masks[2] > 0, "rows": torch.tensor([queries - 1])}]
+    copies = [x.repeat_interleave(3, 1) for x in (key, value)]
+    for scope in scopes:
+        got = gk.topk_attention(query, key, value, 9, enable_gqa=True, **scope)
+        assert torch.equal(got, gk.topk_attention(query, *copies, 9, **scope))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("kind", DATA)
 def test_tree(cpu_ops, kind, dtype):

@@ -7,12 +7,14 @@
 #include "cpu/topk/few_queries.h"
 #include "cpu/topk/float_screen.h"
 #include "cpu/topk/nonzeros.h"
+#include "cpu/topk/shared_keys.h"
 #include "cpu/topk/tree.h"
 
 namespace gsl::cpu::GSL_ISA {
 
 template <class T>
 void select(const SelectJob& job, const Runtime& runtime) {
+  if (can_join_heads<T>(job)) return select<T>(JoinedHeads(job).job, runtime);
   const int64_t entries = job.heads * job.queries * job.k;
   prefer_huge_pages(job.indices, entries * sizeof(int64_t));
   for (void* out : {job.values, job.weights}) prefer_huge_pages(out, entries * sizeof(T));
