@@ -22,26 +22,39 @@ GSL_INLINE void for_edges(const Edges& edges, int64_t begin, int64_t end, Wanted
   const uint64_t rows = edges.rows, keys = edges.cols / edges.key_heads;
   const int64_t width = std::max<int64_t>(1, edges.count / edges.rows);
   const int64_t per_head = std::max<int64_t>(1, edges.count / edges.key_heads);
-  while (begin < end) {
-    int count = 0;
+  const auto fits = [&](uint64_t row, uint64_t own, int64_t col) {
+    return (row < rows) & (own < keys) & wanted(row, col);
+  };
+  // Reads a batch from `at`, with `add(edge, fits)` for each edge, and returns where it ends.
+  const auto read = [&](int64_t at, auto add) __attribute__((always_inline)) {
     if (edges.row) {
-      for (const int64_t stop = std::min(end, begin + kBatch); begin < stop; ++begin) {
-        const int64_t row = edges.row[begin], col = edges.col[begin];
-        batch[count] = {begin, row, col};
-        count += (uint64_t(row) < rows) & (uint64_t(col) < keys) & wanted(row, col);
+      for (const int64_t stop = std::min(end, at + kBatch); at < stop; ++at) {
+        const int64_t row = edges.row[at], col = edges.col[at];
+        add(Edge{at, row, col}, fits(row, col, col));
       }
-    } else {
-      const int64_t head = begin / per_head;
-      const int64_t stop = std::min({end, begin + kBatch, (head + 1) * per_head});
-      for (int64_t row = begin / width; begin < stop; ++row) {
-        for (const int64_t row_end = std::min(stop, (row + 1) * width); begin < row_end; ++begin) {
-          const uint64_t own = edges.col[begin];
-          const int64_t col = own + head * keys;
-          batch[count] = {begin, row, col};
-          count += (own < keys) & wanted(row, col);
-        }
+      return at;
+    }
+    const int64_t head = at / per_head, stop = std::min({end, at + kBatch, (head + 1) * per_head});
+    for (int64_t row = at / width; at < stop; ++row) {
+      for (const int64_t row_end = std::min(stop, (row + 1) * width); at < row_end; ++at) {
+        const int64_t own = edges.col[at], col = own + head * keys;
+        add(Edge{at, row, col}, fits(row, own, col));
       }
     }
+    return at;
+  };
+  // Leaving edges out makes each wait for the one before, so while batches are whole, the next is
+  // first read in the hope that it is too.
+  for (bool whole = true; begin < end;) {
+    int count = 0;
+    int64_t next = begin;
+    if (whole) next = read(begin, [&](Edge edge, bool on) { batch[count++] = edge, whole &= on; });
+    if (!whole) {
+      count = 0;
+      next = read(begin, [&](Edge edge, bool on) { batch[count] = edge, count += on; });
+      whole = count == next - begin;
+    }
+    begin = next;
     if (count == 0) continue;
     std::fill_n(batch + count, kAhead, batch[count - 1]);
     use(batch, count);

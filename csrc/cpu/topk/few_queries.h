@@ -35,7 +35,7 @@ class FewQueriesScorer final : public ExactScorer<T> {
   template <int Queries, class Adder>
   __attribute__((noinline)) void multiply(const Vec<T>* panel, const T* rows, int keys, Adder add,
                                           Vec<T>* out) const {
-    const int64_t dim = this->job.dim;
+    const int64_t dim = this->job.dim, ahead = std::max<int64_t>(1024, kStep * dim);
     for (int j = 0; j < keys; j += kStep, rows += kStep * dim) {
       Vec<T> sum[kSets][Queries] = {};
       const auto add_column = [&](int set, int64_t t, Vec<T> column)
@@ -43,7 +43,7 @@ class FewQueriesScorer final : public ExactScorer<T> {
                                     // Rows further on are fetched in the order of memory, which the
                                     // transposition does not keep.
                                     if (set * kBytes % 64 == 0)
-                                      __builtin_prefetch(rows + (2 * dim + t) * kStep + set * W);
+                                      __builtin_prefetch(rows + ahead + t * kStep + set * W);
                                     GSL_UNROLL
                                     for (int q = 0; q < Queries; ++q)
                                       sum[set][q] = add(sum[set][q], splat(panel[t][q]), column, t);

@@ -27,7 +27,6 @@ void select(const SelectJob& job, const Runtime& runtime) {
   const bool dot_or_l2 = job.pair == Pair::kDot || job.pair == Pair::kL2;
   const bool screens = kFastInt16 && dot_or_l2 && !job.key_bias && !job.float_mask() &&
                        job.dim >= 16 && job.dim <= 16384;
-  const bool few = job.queries <= kFewQueries<T> && job.dim >= kLanes<T>;
 
   // The first route that applies runs, unless it finds that it cannot serve the data or would not
   // pay, and returns false.
@@ -40,7 +39,7 @@ void select(const SelectJob& job, const Runtime& runtime) {
   } else {
     if (screens                            && screen_in_float32(scheduler, select<float>)) return;
   }
-  if (few                                  && transpose_keys(scheduler))                   return;
+  if (tuning.transposing_pays()            && transpose_keys(scheduler))                   return;
   // clang-format on
   job.record(Route::kExact);
   scheduler.scan_all(ExactScorer<T>(job, job.key), tuning.exact());

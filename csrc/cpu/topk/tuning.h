@@ -85,6 +85,12 @@ struct Tuning {
     return 12 * (nonzeros + 2 * sample) <= sample * job.dim;
   }
 
+  // True if most lanes would idle. Keys that come from main memory arrive faster read in order.
+  bool transposing_pays() const {
+    const double bytes = mean_keys * job.key_heads * job.dim * sizeof(T);
+    return job.queries <= kFewQueries<T> && job.dim >= kLanes<T> && bytes < (64 << 20);
+  }
+
   // True if scores are symmetric, and halving the products outweighs the scattered updates. The
   // triangle holds every query's list at once, so they must be short.
   bool triangle_pays(Product product, int64_t keep) const {
