@@ -1,6 +1,7 @@
 """`pytest bench/` times each case beside its peers; `bench/report.py` turns that into tables."""
 
 import gc
+import json
 import math
 import subprocess
 import tempfile
@@ -28,20 +29,20 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @cache
-def float32_peak() -> float:
-    """One core's, in GFLOP/s."""
+def peaks() -> dict[str, Any]:
+    """A core's GFLOP/s for each format, and under "reads" the GB/s for arrays of some MB."""
     with tempfile.TemporaryDirectory() as folder:
         source, program = Path(__file__).with_name("peak.cpp"), f"{folder}/peak"
-        flags = ["-std=c++17", "-O2", "-march=native", "-ffp-contract=fast"]
+        flags = ["-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp"]
         subprocess.run(["c++", *flags, source, "-o", program], check=True)
-        return float(subprocess.check_output(program))
+        return dict(json.loads(subprocess.check_output(program)))
 
 
 def pytest_benchmark_update_machine_info(config: Any, machine_info: dict[str, Any]) -> None:
     peers = ("torch", "faiss-cpu", "scikit-learn", "scipy", "entmax", "gsl-kernels")
     machine_info["gsl"] = {
         "instruction_set": cpu.native.instruction_set(),
-        "peak": float32_peak(),
+        "peaks": peaks(),
         "threads": torch.get_num_threads(),
         "shapes": config.getoption("--shapes"),
         "versions": {name: version(name) for name in peers[:-1]} | {peers[-1]: gk.__version__},

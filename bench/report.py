@@ -87,11 +87,27 @@ def beside_all(cases: dict[str, Case]) -> str:
 def machine(info: dict[str, Any]) -> str:
     own, cpu = info["gsl"], info["cpu"]
     versions = ", ".join(f"{name} {version}" for name, version in own["versions"].items())
+    rates = dict(own["peaks"])
+    reads = ", ".join(f"{size} MB at {rate:.0f} GB/s" for size, rate in rates.pop("reads").items())
+    products = ", ".join(f"{rate:.0f} GFLOP/s in {name}" for name, rate in rates.items())
     return (
         f"{cpu['brand_raw']} (family {cpu.get('family')}), {own['threads']} threads, "
-        f"{own['instruction_set']} kernels, a float32 peak of {own['peak']:.0f} GFLOP/s a core; "
-        f"`--shapes {own['shapes']}`; {versions}."
+        f"{own['instruction_set']} kernels; `--shapes {own['shapes']}`; {versions}. "
+        f"By `bench/peak.cpp`, a core peaks at {products}, and the cores together read {reads}."
     )
+
+
+def both_directions(forward: dict[str, Case], both: dict[str, Case]) -> str:
+    rows = [
+        [label]
+        + [
+            cell
+            for case in (forward[label], both[label])
+            for cell in (number(case[OURS].ms), f"{number(speed_up(case))}×")
+        ]
+        for label in forward
+    ]
+    return markdown(["Case", "Forward, ms", "Speed-up", "Both ways, ms", "Speed-up"], rows)
 
 
 def summary(tables: dict[str, dict[str, Case]]) -> str:
@@ -123,14 +139,16 @@ def plot(cases: dict[str, Case], path: Path) -> None:
 def main(path: str) -> None:
     results = json.loads(Path(path).read_text("utf-8"))
     tables, info = read(results), results["machine_info"]
-    parts = {"machine": machine(info)}
+    parts, peak = {"machine": machine(info)}, info["gsl"]["peaks"]["float32"]
     for name, cases in tables.items():
         wide = name in ("attention", "scaling", "threshold", "ties")
-        parts[name] = beside_all(cases) if wide else beside_fastest(cases, info["gsl"]["peak"])
+        parts[name] = beside_all(cases) if wide else beside_fastest(cases, peak)
     if "threshold" in tables:
         fill(DOCS / "graphs.md", parts.__getitem__)
     if "attention" in tables:
-        fill(DOCS / "ops.md", (parts | {"summary": summary(tables)}).__getitem__)
+        eighth = both_directions(tables["an eighth, forward"], tables["an eighth, both ways"])
+        parts |= {"summary": summary(tables), "an eighth": eighth}
+        fill(DOCS / "ops.md", parts.__getitem__)
         plot(tables["attention"], DOCS / "attention.svg")
 
 

@@ -1,7 +1,10 @@
 """Attention, forward and backward, beside what users run today; and how it scales."""
 
+from functools import partial
+
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 import gsl_kernels as gk
 import inputs
@@ -52,6 +55,46 @@ def test_attention(measure, pytestconfig, shape, mode, name):
     note = {"both passes": "", "forward": ", forward only", "rows": ", a tenth of the rows"}[mode]
     curve = n if mode == "both passes" and shape[1:] == SHAPES[0][1:] else None
     measure(call, "attention", f"n={n:,}, d={d}, k={k}{note}", name, curve=curve)
+
+
+SEQUENCES = [(32, 128, 64), (16, 256, 32), (8, 512, 128), (32, 1024, 64), (2, 4096, 64)]
+"""Heads, tokens and features."""
+
+
+@pytest.mark.parametrize("name", [OURS, "SDPA"])
+@pytest.mark.parametrize("passes", ["forward", "both ways"])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("shape", SEQUENCES, ids=str)
+def test_an_eighth_of_the_keys(measure, pytestconfig, shape, causal, passes, name):
+    heads, (n,), d = shape[0], inputs.draw(pytestconfig, shape[1]), shape[2]
+    tensors = [torch.randn(1, heads, n, d, requires_grad=passes != "forward") for _ in "qkv"]
+    own = partial(gk.topk_attention, k=n // 8)
+    attend = partial(own if name == OURS else scaled_dot_product_attention, is_causal=causal)
+    call = partial(attend, *tensors) if passes == "forward" else both_passes(attend, tensors)
+    case = f"{heads} × {n:,}, d={d}, k={n // 8}{', causal' * causal}"
+    measure(call, f"an eighth, {passes}", case, name)
+
+
+STEPS = [  # heads, heads of keys, keys, features and k
+    (8, 8, 512, 64, 16),
+    (8, 8, 4096, 64, 16),
+    (8, 8, 4096, 64, 128),
+    (8, 8, 4096, 64, 512),
+    (12, 12, 16_384, 64, 64),
+    (32, 8, 4096, 128, 64),
+]
+
+
+@pytest.mark.parametrize("name", [OURS, "SDPA"])
+@pytest.mark.parametrize("shape", STEPS, ids=str)
+def test_decoding(measure, pytestconfig, shape, name):
+    heads, key_heads, m, d, k = shape
+    m, k = inputs.draw(pytestconfig, m, k)
+    tensors = torch.randn(1, heads, 1, d), *torch.randn(2, 1, key_heads, m, d)
+    attend = partial(gk.topk_attention, k=k) if name == OURS else scaled_dot_product_attention
+    call = partial(attend, *tensors, enable_gqa=heads != key_heads)
+    shared = f" on {key_heads}" * (heads != key_heads)
+    measure(call, "decoding", f"{heads} heads{shared}, {m:,} keys, d={d}, k={k}", name)
 
 
 @pytest.mark.parametrize("name", [OURS, "padded dense top-k"])

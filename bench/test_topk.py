@@ -103,6 +103,15 @@ GRID = {
         Case(6000, None, 64, 16, "l2", "duplicates"),
         Case(4000, None, 256, 16, "cosine", "duplicates"),
     ],
+    "few queries": [
+        Case(1, 20_000, 64, 16, "dot"),
+        Case(1, 500_000, 128, 16, "dot"),
+        Case(3, 100_000, 96, 10),
+        Case(16, 100_000, 64, 16, "dot"),
+        Case(32, 100_000, 128, 16),
+        Case(100, 50_000, 384, 10, "dot"),
+        Case(200, 100_000, 64, 100, "dot"),
+    ],
     "point clouds": [
         Case(1000, None, 3, 20, data="uniform"),
         Case(20_000, None, 3, 20, data="uniform"),
@@ -169,6 +178,27 @@ def test_topk(measure, pytestconfig, threads, table, case, name):
     flops = 2 * query.numel() * key.shape[-2] if case.score.islower() and case.d > 8 else None
     call = partial(FINDERS[name], query, key, case.k, score, **causal)
     measure(call, table, case.label(), name, flops=flops, threads=threads)
+
+
+LARGE_K = [  # queries, keys, d, and k's share of the keys
+    (500, 20_000, 64, 0.03),
+    (500, 20_000, 64, 0.25),
+    (200, 20_000, 64, 1),
+    (1000, 1000, 1024, 0.5),
+    (100, 100, 16, 1),
+    (20_000, 20, 16, 1),
+    (1, 20_000, 64, 0.25),
+    (1, 300_000, 16, 1),
+]
+
+
+@pytest.mark.parametrize("name", [OURS, "(q @ k.T).topk(k)"])
+@pytest.mark.parametrize("shape", LARGE_K, ids=str)
+def test_large_k(measure, pytestconfig, shape, name):
+    n, m, d = inputs.draw(pytestconfig, *shape[:3])
+    q, key, k = torch.randn(n, d), torch.randn(m, d), round(m * shape[3])
+    call = (lambda: gk.topk(q, key, k)) if name == OURS else (lambda: (q @ key.T).topk(k))
+    measure(call, "large k", f"{n:,} × {m:,}, d={d}, k={k:,}", name)
 
 
 BATCHES = {
