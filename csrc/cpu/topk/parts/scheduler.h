@@ -54,13 +54,20 @@ class Scheduler {
     for (const Queries& queries : work) total += queries.size();
     constexpr int64_t tile = kTileGroups * kLanes<T>;
     const int64_t cached = (400 << 10) / (scorer.panel_size * sizeof(T) + 32 * scorer.keep);
-    const int64_t shared = threads == 1 ? total : total / (8 * threads);
-    const int64_t step = std::max(tile, std::min({cached, shared, int64_t{256}}) / tile * tile);
+    const int64_t largest = std::min<int64_t>(cached, 256);
+    // Causal rows cost most at the end, so start there. The last tasks shrink, so that all threads
+    // finish together.
     std::vector<Queries> tasks;
-    for (const Queries& queries : work) {
-      for (int64_t i = 0; i < queries.size(); i += step) tasks.push_back(queries.part(i, step));
+    for (auto queries = work.rbegin(); queries != work.rend(); ++queries) {
+      for (int64_t end = queries->size(); end > 0;) {
+        const int64_t size = threads == 1 ? largest : std::min(largest, total / (4 * threads));
+        const int64_t begin =
+            std::max<int64_t>(0, ceil_div(end, tile) - std::max<int64_t>(1, size / tile)) * tile;
+        tasks.push_back(queries->part(begin, end - begin));
+        total -= end - begin;
+        end = begin;
+      }
     }
-    std::reverse(tasks.begin(), tasks.end());  // causal rows cost most at the end: start there
     return tasks;
   }
 
