@@ -78,8 +78,8 @@ class Scheduler {
     // Threads share the keys when there are too few queries to share out, or so few that small
     // tasks would each read many keys from memory for little work.
     const double keys_per_entry = tuning.mean_keys / (threads * scorer.keep);
-    const bool idle =
-        int64_t(tasks.size()) < 2 * threads && keys_per_entry * (job.dim + 16) >= 1500;
+    const bool idle = int64_t(tasks.size()) < 2 * threads && tuning.mean_keys >= 256 * threads &&
+                      keys_per_entry * (job.dim + 16) >= 1500;
     const bool thin =
         work.size() == 1 && work[0].size() < 256 * threads && keys_per_entry * job.dim >= 30000;
     if (!scorer.has_candidates && threads > 1 && (idle || thin)) {
