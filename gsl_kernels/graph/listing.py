@@ -72,7 +72,7 @@ def if_sparse(term: Term, grid: Grid, work: int) -> StoredGraph | None:
         return None
     scores, room = Term(term.keep, find_pair(term.value)), 2 * int(counts.max()) + 16
     found = _list_at_once(scores, grid, STORED_EDGES, room)
-    return None if found is None else _stored(term, grid, *found)
+    return None if found is None else stored(term, grid, *found)
 
 
 def sample(tiles: Sequence[Node], row: Tensor, col: Tensor, grid: Grid) -> list[Tensor]:
@@ -157,11 +157,11 @@ def entries(term: Term, grid: Grid, counts: Tensor | None = None) -> StoredGraph
     """The edges of one thresholded score, whose backward pass needs no tiles."""
     scores = Term(term.keep, find_pair(term.value))
     if counts is not None:
-        return _stored(term, grid, *list_entries(scores, grid, counts))
-    return _stored(term, grid, *_list_at_once(scores, grid, inf, _ROOM))
+        return stored(term, grid, *list_entries(scores, grid, counts))
+    return stored(term, grid, *_list_at_once(scores, grid, inf, _ROOM))
 
 
-def _stored(term: Term, grid: Grid, row: Tensor, col: Tensor, tiled: Tensor) -> StoredGraph:
+def stored(term: Term, grid: Grid, row: Tensor, col: Tensor, tiled: Tensor) -> StoredGraph:
     """A term at its entries, given the values there of its pair."""
     weight = on_edges(term.value, grid, row, col, tiled)
     return StoredGraph(row, col, weight, grid.shape, 1, grid.backend)

@@ -72,7 +72,7 @@ def searched(
         return None
     counts, entries = found
     if entries is not None and store is not False:
-        return listing._stored(term, grid, *entries)
+        return listing.stored(term, grid, *entries)
     ptr = offsets(counts)
     list_rows, edges = partial(_list_rows, term, grid, job, ptr), int(ptr[-1])
     if store:
@@ -94,4 +94,4 @@ def _list_rows(
     rows = slice(start, stop)
     job = job._replace(query=job.query[rows], level=job.level[rows], spans=job.spans[:, rows])
     found: Any = cpu.within(job, int(ptr[stop] - ptr[start]), first_row=start)
-    return listing._stored(term, grid, *found[1])
+    return listing.stored(term, grid, *found[1])

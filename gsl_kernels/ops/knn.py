@@ -74,8 +74,13 @@ def knn_edges(
         backend=backend,
     ).indices
     own = torch.arange(len(query), device=key.device) if rows is None else rows
-    ends = own[:, None].expand_as(found), found if columns is None else columns[found]
-    edges = torch.stack(ends if query_first else ends[::-1]).flatten(1)
+    edges = found.new_empty(2, found.numel())
+    queries, keys = edges[1 - query_first], edges[int(query_first)]
+    queries.view_as(found).copy_(own[:, None])
+    if columns is None:
+        keys.copy_(found.flatten())
+    else:
+        torch.take(columns, found.flatten(), out=keys)
     if (batch is not None or len(key) <= k) and bool((found[:, -1:] < 0).any()):
         return edges.index_select(1, (found.flatten() >= 0).nonzero().squeeze(1))  # drop padding
     return edges

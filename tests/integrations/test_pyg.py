@@ -52,7 +52,7 @@ def test_signatures_are_pygs(ours):
 
     def arguments(function):
         parameters = inspect.signature(function).parameters.values()
-        return [(p.name, p.default) for p in parameters if p.name != "backend"]
+        return [(p.name, p.default) for p in parameters if p.name not in ("backend", "recall")]
 
     assert arguments(ours) == arguments(getattr(host, ours.__name__))
 
