@@ -268,7 +268,7 @@ def plan(
     if _is_usual(query, key, k, score, scale, scope, backend):
         job = Selection(
             *(score, query, key, None, None, None, None, None, None),  # type: ignore[arg-type]
-            *(scale or 1.0, 1.0, scope.exclude_self, k, softmax),  # type: ignore[arg-type]
+            *(1.0 if scale is None else scale, 1.0, scope.exclude_self, k, softmax),  # type: ignore[arg-type]
             ptr=ptr,
         )
         return Plan(job, None, None)

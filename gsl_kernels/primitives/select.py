@@ -36,7 +36,8 @@ def run_with_recall(job: Selection, backend: str) -> tuple[Tensor, Tensor, Tenso
     arguments: Any = (*job[:_ARGUMENTS], backend)
     if job.recall == 1:
         return *select(*arguments), None
-    return select_with_recall(*arguments, job.recall, job.start)
+    arguments += job.recall, job.start
+    return select_with_recall(*arguments)
 
 
 def _run_sparse(

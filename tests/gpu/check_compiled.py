@@ -122,6 +122,7 @@ CASES = {
     "small graphs": functools.partial(attention, torch.float32, (), 3840, k=8, graphs=128),
     "large graphs": functools.partial(attention, heads=(), n=50_000, graphs=100),
     "long lists": functools.partial(attention, torch.float32, (2,), 2048, 128, k=128),
+    "odd features": functools.partial(attention, torch.float32, (2,), 100, 50, k=100),
     "decoding": functools.partial(select, "dot", torch.bfloat16, 128, 16, n=1),
     "many features": functools.partial(select, "l2", torch.float32, 4096, 16, n=500, m=500),
     "large k": functools.partial(select, "dot", torch.float32, 64, 1000),

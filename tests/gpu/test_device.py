@@ -39,7 +39,18 @@ def test_large_inputs_are_exact_and_repeatable(backend, kind, score):
     check_some_rows(top, x, x, 16, score, torch.arange(0, len(x), 1000))
 
 
-@pytest.mark.parametrize("n", [600, 9000])
+@pytest.mark.parametrize("n", [3, 4000])
+def test_blocks_that_share_keys_meet_in_any_order(backend, n):
+    """Three queries share out their keys in the scan. Of many, three overflow into its queue."""
+    query, key = (torch.randn(rows, 64, device="cuda") for rows in (n, 100_000))
+    query[:3] = 9 + 1e-4 * query[:3]
+    key[::8] = 9
+    first, *others = (gk.topk(query, key, 16, "l2", backend=backend) for _ in range(50))
+    assert all(torch.equal(top.indices, first.indices) for top in others)
+    assert (first.indices[:3].cpu() == 8 * torch.arange(16)).all()
+
+
+@pytest.mark.parametrize("n", [200, 9000])
 def test_graph_replay(backend, n):
     inputs, ptr = leaves(n), torch.tensor([0, 7, n // 3, n], device="cuda")
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()

@@ -4,7 +4,6 @@ On listed edges, each entry of the query is looked up in the key's row. On tiles
 are first spread into a `Panel`, so that one entry of a query meets a whole block of keys.
 """
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -138,7 +137,7 @@ def panel_products(
     return total + nans[:, None]
 
 
-@partial(Kernel, **ROOMY)
+@Kernel.compiled_with(ROOMY)
 def csr_pairs_kernel(
     out: tl.tensor,
     query: Rows,
@@ -164,7 +163,7 @@ def csr_pairs_kernel(
     tl.store(out + edges, tl.sum(total, 1), mask=edges < count)
 
 
-@partial(Kernel, **ROOMY)
+@Kernel.compiled_with(ROOMY)
 def csr_sums_kernel(
     out: tl.tensor,
     features: tl.tensor,

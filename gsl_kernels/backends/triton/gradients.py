@@ -108,12 +108,14 @@ def select_gradients(job: GradientJob) -> tuple[Tensor, Tensor]:
     rows, tuning = job.indices.numel() // k, tuning_for(device)
     joint = torch.zeros(size, dtype=accumulator(query.dtype), device=device)
     grad_query = torch.empty_like(query, memory_format=torch.contiguous_format)
+    # Rows that Triton does not know to be aligned take a load, and an address, for each feature.
+    gathered = tuning.gathered // (4 if d % 16 or value_d % 16 else 1)
     args = {
         **dict(zip(job._fields[1:-1], contiguous(*job[1:-1]), strict=True)),  # its tensors
         **{"grad_query": grad_query, "joint": joint, "rows": rows, "keys": key_heads * m},
         **{"rows_per_key_head": rows // key_heads, "rows_per_value_head": rows // heads(value)},
         **{"m": m, "k": k, "d": d, "value_d": value_d, "scale": job.scale, "PAIR": job.pair},
-        **_options(tuning.gradients, tuning.gathered, k, max(d, value_d), joint.itemsize),
+        **_options(tuning.gradients, gathered, k, max(d, value_d), joint.itemsize),
     }
     gradients_kernel.launch((cdiv(rows, tuning.gradients.rows), 1), device, args)
     return grad_query, cast(joint, dtype)

@@ -72,10 +72,11 @@ class Kernel:
     """`triton.jit` that compiles once for all values of the `Size` and `Index` arguments.
 
     It keeps what it has compiled, because Triton's own look-up costs several times the launch.
-    `options` are the compiler's.
     """
 
-    def __init__(self, function: Callable[..., None], **options: Any) -> None:
+    def __init__(
+        self, function: Callable[..., None], options: dict[str, Any] | None = None
+    ) -> None:
         self.name, kinds = function.__name__, inspect.get_annotations(function)
         names = list(inspect.signature(function).parameters)
         sizes = [name for name in names if kinds.get(name) is Size or kinds.get(name) is Index]
@@ -84,11 +85,16 @@ class Kernel:
         self.jit = triton.jit(function, do_not_specialize=sizes)
         # Left to itself the compiler fuses a product into a sum across threads, after which they
         # disagree in the last bit and equal rows no longer tie. Kernels call `tl.fma` instead.
-        self._options = options | {"enable_fp_fusion": False}
+        self._options = (options or {}) | {"enable_fp_fusion": False}
         self._values, self._constants = itemgetter(*names), itemgetter(*constants, *_OPTIONS)
         self._operands = itemgetter(*(x for x in names if x not in sizes + constants + floats))
         self._has_even = "EVEN" in names
         self._compiled: dict[tuple[Any, ...], Any] = {}
+
+    @classmethod
+    def compiled_with(cls, options: dict[str, Any]) -> Callable[[Callable[..., None]], "Kernel"]:
+        """The decorator for a kernel that needs some options of the compiler."""
+        return lambda function: cls(function, options)
 
     def launch(self, grid: tuple[int, int], device: torch.device, args: dict[str, Any]) -> None:
         """Runs on the current stream of `device`, whichever device is current.

@@ -3,7 +3,6 @@
 It takes any pair, dtype, mask and k, and sparse features, in one launch and without tensor cores.
 """
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -73,7 +72,7 @@ def _join(
     return awaited, best, best_cols
 
 
-@partial(Kernel, **ROOMY, **ASSERTS)
+@Kernel.compiled_with(ROOMY | ASSERTS)
 def scan_kernel(
     job: Tensors,
     mask: Mask,

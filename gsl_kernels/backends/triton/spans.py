@@ -1,6 +1,5 @@
 """Each query's range of keys, in one launch."""
 
-from functools import partial
 
 import torch
 import triton
@@ -47,7 +46,7 @@ def rows_of_graph(
     return first, tl.minimum(tl.maximum(last, first), rows)
 
 
-@partial(Kernel, **ASSERTS)
+@Kernel.compiled_with(ASSERTS)
 def spans_kernel(
     out: tl.tensor,
     rows: tl.tensor,

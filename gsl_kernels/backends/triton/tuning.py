@@ -80,8 +80,10 @@ class Tuning(NamedTuple):
 
     def changed(self, fields: dict[str, Any]) -> "Tuning":
         """With fields as `tuned.py` holds them."""
-        tiles = {name: Tile(*x) for name, x in fields.items() if not isinstance(x, int)}
-        return self._replace(**fields | tiles)
+        values: dict[str, Any] = {
+            name: x if isinstance(x, int) else Tile(*x) for name, x in fields.items()
+        }
+        return self._replace(**values)
 
 
 AMPERE = Tuning()

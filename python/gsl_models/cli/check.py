@@ -139,7 +139,8 @@ def threshold_graph(trial: Trial) -> None:
         (graph @ x.to(trial.device)).cpu(),
         reference.threshold_graph(z, z, 0.5, "dot").float() @ x,
     )
-    _agree(*((out, *torch.autograd.grad(out, (z, x), x)) for out in outs))
+    got, want = ((out, *torch.autograd.grad(out, (z, x), x)) for out in outs)
+    _agree(got, want)
 
 
 def sparse_features(trial: Trial) -> None:
@@ -173,7 +174,8 @@ def _trials(backends: list[str], device: torch.device) -> list[Trial]:
     for name in backends or gk.available_backends():
         where = torch.device("cpu") if name == "cpu" else device
         try:  # a call on no rows checks its arguments, and launches nothing
-            gk.topk(*torch.empty(2, 0, 1, device=where), 1, backend=name)
+            nothing = torch.empty(0, 1, device=where)
+            gk.topk(nothing, nothing, 1, backend=name)
         except ValueError as error:
             if backends:
                 raise

@@ -59,4 +59,4 @@ def _compile(steps: tuple[Any, ...], floats: tuple[bool, ...]) -> Kernel:
     scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "Index": Index}
     scope |= {"entries": entries, "outputs": outputs, "band_of": band_of, "window_of": window_of}
     exec(compile(source, name, "exec"), scope)
-    return Kernel(scope["sweep_kernel"], **ROOMY)
+    return Kernel(scope["sweep_kernel"], ROOMY)
