@@ -79,7 +79,10 @@ class Programs:
 
     def run(self, backend, outputs, reach=None):
         flat = flatten(outputs)
-        program, tensors = flat.program, [x.contiguous() for x in flat.data]
+        program, tensors = (
+            flat.program,
+            [x.clone(memory_format=torch.contiguous_format) for x in flat.data],
+        )
         like = torch.empty(0, dtype=self.dtype, device=self.device)
         results = zero_outputs(program, tensors, self.n, like)
         backend.sweep(SweepJob(program, tensors, results, self.dtype, (self.n, self.m), reach))

@@ -5,6 +5,7 @@ adds to those of the keys and values atomically.
 """
 
 from functools import cache
+from math import gcd
 from typing import Any
 
 import torch
@@ -93,11 +94,11 @@ def gradients_kernel(
 
 
 @cache
-def _options(tile: Tile, gathered: int, k: int, d: int, itemsize: int) -> dict[str, Any]:
+def _options(tile: Tile, gathered: int, k: int, d: int) -> dict[str, Any]:
     """Longer lists take more warps, which keeps each load of a row wide."""
     cols = power_of_two(k)
     warps = min(tile.warps * cdiv(cols, 16), 8)
-    room = gathered * 32 * warps * 4 // (itemsize * tile.rows * cols)
+    room = gathered * 32 * warps // (tile.rows * cols)
     return tile._replace(cols=cols, depth=min(tile.depth, room), warps=warps).narrowed(d).options()
 
 
@@ -108,14 +109,13 @@ def select_gradients(job: GradientJob) -> tuple[Tensor, Tensor]:
     rows, tuning = job.indices.numel() // k, tuning_for(device)
     joint = torch.zeros(size, dtype=accumulator(query.dtype), device=device)
     grad_query = torch.empty_like(query, memory_format=torch.contiguous_format)
-    # Rows that Triton does not know to be aligned take a load, and an address, for each feature.
-    gathered = tuning.gathered // (4 if d % 16 or value_d % 16 else 1)
+    gathered = tuning.gathered_for(gcd(d, value_d), joint.itemsize)
     args = {
         **dict(zip(job._fields[1:-1], contiguous(*job[1:-1]), strict=True)),  # its tensors
         **{"grad_query": grad_query, "joint": joint, "rows": rows, "keys": key_heads * m},
         **{"rows_per_key_head": rows // key_heads, "rows_per_value_head": rows // heads(value)},
         **{"m": m, "k": k, "d": d, "value_d": value_d, "scale": job.scale, "PAIR": job.pair},
-        **_options(tuning.gradients, gathered, k, max(d, value_d), joint.itemsize),
+        **_options(tuning.gradients, gathered, k, max(d, value_d)),
     }
     gradients_kernel.launch((cdiv(rows, tuning.gradients.rows), 1), device, args)
     return grad_query, cast(joint, dtype)

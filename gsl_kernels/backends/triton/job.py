@@ -137,7 +137,7 @@ class Job:
 
         `args` stay for later launches, unless those replace them.
         """
-        room = self.tuning.gathered * 4 // self.tensors.scores.itemsize
+        room = self.tuning.gathered_for(self.args["value_d"], self.tensors.scores.itemsize)
         self.args.update(_options(tile, room, self.args["value_d"]), start=rows.start, **args)
         kernel.launch((len(rows) // tile.rows, splits), self.device, self.args)
 

@@ -178,7 +178,7 @@ def tile_of(job: Job) -> Tile:
         return tile
     # Doubles, masks and long lists each need more registers.
     if job.tensors.scores.itemsize > 4 or job.selection.mask is not None or job.k > 16:
-        tile = tile._replace(rows=tile.rows // 2)
+        tile = tile._replace(rows=max(tile.rows // (4 if job.k > 64 else 2), 1))
     # A thread takes a step's features in one load only if Triton knows the rows to be aligned.
     return tile._replace(depth=1) if job.d % 16 else tile
 

@@ -1,6 +1,5 @@
 """Each query's range of keys, in one launch."""
 
-
 import torch
 import triton
 import triton.language as tl

@@ -78,6 +78,10 @@ class Tuning(NamedTuple):
     csr: Tile = Tile(32, 8, 1, 4)
     sweep: Tile = Tile(32, 32, 32, 4)
 
+    def gathered_for(self, d: int, itemsize: int) -> int:
+        """Rows that Triton does not know to be aligned take an address for each feature."""
+        return self.gathered * 4 // itemsize // (4 if d % 16 else 1)
+
     def changed(self, fields: dict[str, Any]) -> "Tuning":
         """With fields as `tuned.py` holds them."""
         values: dict[str, Any] = {
