@@ -71,7 +71,7 @@ def _nth_marked(
     return cols
 
 
-@Kernel
+@Kernel.compiled_with({"maxnreg": 168})  # twelve warps fit, and ptxas does not spill to fit more
 def finish_kernel(
     job: Tensors,
     mask: Mask,

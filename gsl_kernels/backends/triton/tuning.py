@@ -67,7 +67,7 @@ class Tuning(NamedTuple):
     hits: Tile = Tile(128, 64, 128, 4, 3)
     narrow_hits: Tile = Tile(128, 64, 64, 4, 3)
     """In place of `hits`, for features that fit its depth."""
-    masked: Tile = Tile(64, 64, 128, 4, 3)
+    masked: Tile = Tile(64, 64, 128, 8, 3)
     """For both passes, where they read a mask."""
     finish: Tile = Tile(1, 32, 32, 1)
     sift: Tile = Tile(1, 32, 128, 4)
@@ -93,7 +93,9 @@ class Tuning(NamedTuple):
 AMPERE = Tuning()
 """Fits the 99 KiB of shared memory that every GPU from sm_80 gives a block."""
 
-HOPPER = AMPERE._replace(processors=132, narrow_hits=Tile(128, 128, 64, 4, 3))
+HOPPER = AMPERE._replace(
+    processors=132, narrow_hits=Tile(128, 128, 64, 4, 3), masked=Tile(64, 64, 128, 4, 3)
+)
 """Two blocks share a multiprocessor, so that one compares scores while the other multiplies."""
 
 INTERPRETER = Tuning(
