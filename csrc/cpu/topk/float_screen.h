@@ -87,9 +87,8 @@ class FloatScreen final : public ExactScorer<double> {
 // Returns false if the screen would not pay, or some row is too long for float32.
 inline bool screen_in_float32(Scheduler<double>& scheduler,
                               void (*select_floats)(const SelectJob&, const Runtime&)) {
-  const Tuning<double>& tuning = scheduler.tuning;
   const Product product = exact_product<float>(scheduler.job.pair);
-  if (tuning.screen_cycles(product, scheduler.job.k + 2) >= tuning.rival_of(Route::kFloat32Screen))
+  if (!scheduler.tuning.screen_pays(Route::kFloat32Screen, product, scheduler.job.k + 2))
     return false;
   const FloatScreen screen(scheduler.job, scheduler.runtime);
   if (!screen.usable) return false;

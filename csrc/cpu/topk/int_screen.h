@@ -339,11 +339,11 @@ class IntScreen final : public Scorer<float> {
 template <class Format>
 bool screen_in(Scheduler<float>& scheduler, Route route, Product product, int64_t keep) {
   const Tuning<float>& tuning = scheduler.tuning;
-  const double rival = tuning.rival_of(route);
-  if (tuning.screen_cycles(product, keep) >= rival) return false;
+  if (!tuning.screen_pays(route, product, keep)) return false;
   IntScreen<Format> screen(scheduler.job, scheduler.runtime, keep);
   if (!screen.usable) return false;
   if (tuning.probe_pays()) {
+    const double rival = tuning.rival_of(route);
     Trial trial;
     screen.keep = tuning.most_candidates(product, keep, rival);
     screen.trial = &trial;

@@ -118,15 +118,25 @@ struct Tuning {
     const double scan = 0.95 * scan_cycles(exact(), job.k);
     if (screen != Route::kInt8Screen) return scan;
     // int8's margin is so wide that only a probe can tell how many candidates a query needs.
-    return probe_pays() ? std::min(scan, screen_cycles(kInt16Product, int16_keep())) : 0;
+    if (!probe_pays()) return 0;
+    return std::min(scan, convert_cycles() + screen_cycles(kInt16Product, int16_keep()));
   }
 
-  // A query's cycles in a screen, which converts the rows, scans, and rescores `keep` candidates.
-  double screen_cycles(Product product, int64_t keep) const {
+  // A query's share of the cycles in which a screen converts the rows. They count 1.4 times,
+  // as a probe's refusal would waste them.
+  double convert_cycles() const {
     const double keys_per_query = double(job.keys) * job.key_heads / (job.queries * job.heads);
-    const double convert = (job.is_self() ? 1 : 1 + keys_per_query) * (60 + 1.3 * job.dim);
-    const double rescore = job.k * rescore_cycles() + (keep - job.k) * 0.12 * job.dim;
-    return convert + scan_cycles(product, keep) + rescore;
+    return (job.is_self() ? 1 : 1 + keys_per_query) * (85 + 1.8 * job.dim);
+  }
+
+  // Its cycles after that: to scan, and to rescore `keep` candidates.
+  double screen_cycles(Product product, int64_t keep) const {
+    return scan_cycles(product, keep) + job.k * rescore_cycles() + (keep - job.k) * 0.12 * job.dim;
+  }
+
+  // True if a screen is worth starting.
+  bool screen_pays(Route screen, Product product, int64_t keep) const {
+    return convert_cycles() + screen_cycles(product, keep) < rival_of(screen);
   }
 
   // The candidates that a screen needs on normal data. More keys lie within its margin as d grows.
@@ -144,10 +154,10 @@ struct Tuning {
   }
 
   // The number of candidates, with a reserve, at which queries like the probed ones cost least. It
-  // is 0 if they would cost clearly more than `rival`.
+  // is 0 if they would cost more than `rival`.
   int64_t best_candidates(Product product, const Trial& trial, double rival) const {
     const double near_ties = (double(trial.scored) / kProbed - job.k) * rescore_cycles();
-    double least = 1.05 * rival;
+    double least = rival;
     int64_t best = 0;
     for (const int64_t depth : trial.depths) {
       if (depth == Trial::kUnsettled) continue;
