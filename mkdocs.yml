@@ -36,6 +36,7 @@ nav:
       - ops.md
       - graphs.md
       - large-graphs.md
+      - recipes.md
       - integrations.md
       - own-data.md
       - models.md

@@ -20,7 +20,7 @@ ROWS = 20_000
 
 def by_scanpy(x: np.ndarray, ours: bool) -> np.ndarray:
     cells = scanpy.AnnData(x)
-    transformer = KNeighborsTransformer(n_neighbors=14, recall=0.99) if ours else None
+    transformer = KNeighborsTransformer(n_neighbors=14, recall=0.99) if ours else "sklearn"
     scanpy.pp.neighbors(cells, transformer=transformer)
     scanpy.tl.umap(cells)
     return cells.obsm["X_umap"]

@@ -126,6 +126,18 @@ def test_given_edges(measure, pytestconfig, given):
     measure(call, "scaling", f"attention both ways, n={n:,}, d={d}, k={k}, {edges}", OURS)
 
 
+@pytest.mark.parametrize("groups", [0, 10, 2000])
+def test_excluded_groups(measure, pytestconfig, groups):
+    n, d, k = draw_shape(pytestconfig, 20_000, 64, 16)
+    x = torch.randn(n, d)
+    nearest = gk.topk(x, x[: max(groups, 1)], 1).indices[:, 0]  # so that a group holds similar rows
+    ids = (nearest, nearest) if groups else None
+    case = f"topk, n={n:,}, d={d}, k={k}, " + (
+        f"{groups:,} groups excluded" if groups else "no groups"
+    )
+    measure(lambda: gk.topk(x, x, k, exclude_group=ids), "scaling", case, OURS)
+
+
 def test_200_000_nodes(measure):
     call = both_passes(lambda *x: gk.topk_attention(*x, 8), leaves(200_000, 32))
     measure(call, "scaling", "attention both ways, n=200,000, d=32, k=8", OURS)

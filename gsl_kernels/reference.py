@@ -41,6 +41,7 @@ def logits(
     key_batch: Tensor | None = None,
     rows: Tensor | None = None,
     exclude_self: bool = False,
+    exclude_group: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The scaled and masked scores before activation, and which pairs are eligible.
 
@@ -64,6 +65,8 @@ def logits(
         eligible &= j <= i[:, None]
     if exclude_self:
         eligible &= j != i[:, None]
+    if exclude_group is not None:
+        eligible &= exclude_group[0][:, None] != exclude_group[1]
     if batch is not None:
         eligible &= batch[:, None] == (batch if key_batch is None else key_batch)
     return (z, eligible) if rows is None else (z[..., rows, :], eligible[..., rows, :])

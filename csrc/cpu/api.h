@@ -3,6 +3,7 @@
 // float64) unless typed, and null when absent.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "common/score.h"
@@ -40,6 +41,7 @@ struct SelectJob {
   const void* key_bias;    // [key_heads, keys]
   const void* row_scale;   // [heads, queries]
   const int64_t* spans;    // [3, queries]: row, first key, one past the last key
+  const int32_t* groups;   // [queries + keys]: ids; a query sees no key of its own
   Mask mask;
   Csr sparse_query, sparse_key;  // for one head, in place of `query` and `key`
   double scale, slope;
@@ -48,8 +50,8 @@ struct SelectJob {
   int64_t* indices;
   int64_t* routes;  // for tests and profiling: set to 1 at each Route taken
   GSL_FIELDS(dtype, pair, heads, key_heads, queries, keys, dim, k, query, key, weight, query_bias,
-             key_bias, row_scale, spans, mask, sparse_query, sparse_key, scale, slope, exclude_self,
-             values, weights, indices, routes)
+             key_bias, row_scale, spans, groups, mask, sparse_query, sparse_key, scale, slope,
+             exclude_self, values, weights, indices, routes)
 
   void record(Route route) const {
     if (routes) routes[int(route)] = 1;
@@ -59,6 +61,10 @@ struct SelectJob {
   int64_t first(int64_t query) const { return spans ? spans[queries + query] : 0; }
   int64_t last(int64_t query) const { return spans ? spans[2 * queries + query] : keys; }
   bool is_self() const { return query == key && heads == key_heads && queries == keys; }
+  bool has_symmetric_groups() const {
+    return !groups ||
+           std::equal(groups, groups + queries, groups + queries, groups + queries + keys);
+  }
   int64_t key_head(int64_t head) const { return head / (heads / key_heads); }
 };
 

@@ -25,7 +25,7 @@ class Selection(NamedTuple):
 
     Keys rank by `pair + v`, or by `scale·(pair + v) + mask` under a float mask: NaN first, ties
     to the lower index. A key is eligible if it is within the query's span, is not its own row
-    under `exclude_self`, and its mask is neither False nor -inf.
+    under `exclude_self`, has another id in `groups`, and its mask is neither False nor -inf.
     """
 
     pair: str  # "dot": q·k, "l2": -‖q - k‖², "l1": Σ weight·|q - k|, "none": 0, with d = 0
@@ -46,6 +46,7 @@ class Selection(NamedTuple):
     recall: float = 1.0  # the share of these keys that will do; only `cells` looks for fewer
     start: Tensor | None = None  # [..., s, any]: keys that may be among them, or -1
     ptr: Tensor | None = None  # for `attend`, in place of `spans`: both sides' graphs, unchecked
+    groups: Tensor | None = None  # int32 [s + m]: the queries' ids, then the keys'; only for `cpu`
 
 
 class Edges(NamedTuple):

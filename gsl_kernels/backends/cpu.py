@@ -96,6 +96,7 @@ def select_fields(job: Selection) -> dict[str, Any]:
         "key_bias": _array(job.key_bias, dtype),
         "row_scale": _array(job.row_scale, dtype),
         "spans": _array(job.spans, torch.int64),
+        "groups": job.groups,
         "mask": None if job.mask is None else _mask(job.mask, query),
         "sparse_query": sparse_query,
         "sparse_key": sparse_key,

@@ -47,7 +47,9 @@ def _plan(
 ) -> tuple[Selection, Scope]:
     """Checks this rank's part of a top-k, and describes it in `call`."""
     checks.check_flag("is_causal", scope.is_causal)
-    job = plan(query, key, k, score, scale, Scope(exclude_self=scope.exclude_self), backend).job
+    checks.check_flag("exclude_self", scope.exclude_self)
+    job = plan(query, key, k, score, scale, Scope(), backend).job
+    job = job._replace(exclude_self=scope.exclude_self)
     if job.row_scale is not None and bool((job.row_scale <= 0).any()):
         raise ValueError("scale must be positive")
     if scope.batch is None and scope.key_batch is not None:
@@ -70,6 +72,9 @@ def _search(
         ends = zip(call.gathered[f"first {name}"], call.gathered[f"last {name}"], strict=True)
         if any(a > b for a, b in pairwise(i for pair in ends for i in pair if i >= 0)):
             raise ValueError(f"{name} must hold global graph ids, sorted across the ranks too")
+    counts = sum(call.gathered["queries"]), sum(call.gathered["keys"])
+    if job.exclude_self and counts[0] != counts[1]:
+        raise ValueError(f"exclude_self needs as many queries as keys over all ranks, got {counts}")
     ring = Ring(group, call.gathered["keys"])
     # The blocks' lists merge on unscaled scores: once scaled or activated, distinct ones could tie.
     k = min(job.k, ring.starts[-1])

@@ -71,9 +71,14 @@ def _eligible(job: Selection, like: Tensor, backend: str) -> tuple[Node, Grid]:
         keep = f.within(position, first, last - first)
         queries = (torch.searchsorted(x, position, right=True) for x in (last, first))
         grid = grid._replace(reach=spans[1:], col_reach=torch.stack(tuple(queries)))
-    if exclude_self:  # the range that starts after the row itself and wraps all the way round
-        keep = f.mul(keep, f.within(position, row + 1, torch.full_like(row, -1)))
+    if exclude_self:
+        keep = f.mul(keep, _all_but(row, position))
     return keep, grid
+
+
+def _all_but(row_ids: Tensor, col_ids: Tensor) -> Node:
+    """1 where the ids differ: the range that starts after a row's and wraps all the way round."""
+    return f.within(col_ids, row_ids + 1, torch.full_like(row_ids, -1))
 
 
 class Ranking(NamedTuple):
@@ -99,6 +104,10 @@ def ranking(job: Selection, backend: str) -> Ranking:
     rank, like, work = _rank_formula(job)
     u = None if job.query_bias is None else f.leaf("row", job.query_bias.clone().flatten())
     keep, grid = _eligible(job, like, backend)
+    if job.groups is not None:
+        s = job.query.shape[-2]
+        own, other = (x.repeat(heads(job.query)) for x in (job.groups[:s], job.groups[s:]))
+        keep = f.mul(keep, _all_but(own, other))
     scale = f.ONE if job.scale == 1 else f.number(job.scale)
     scale = scale if job.row_scale is None else f.leaf("row", job.row_scale.clone().flatten())
     if job.mask is not None and job.mask.is_floating_point():

@@ -63,6 +63,7 @@ def topk_attention(
     key_ptr: Tensor | None = None,
     rows: Tensor | None = None,
     exclude_self: bool = False,
+    exclude_group: tuple[Tensor, Tensor] | None = None,
     keep: Tensor | None = None,
     recall: float | None = None,
     backend: str = "auto",
@@ -95,10 +96,12 @@ def topk_attention(
     check_rule(normalize, ties)
     query, key, value = align_attention(query, key, value, dropout_p, enable_gqa, sparse=True)
     scale = attention_scale(scale, score, query)
-    scope = Scope(attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self)
+    scope = Scope(
+        attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self, 0, exclude_group
+    )
     softmax, dense = normalize == "softmax", query.layout == strided and key.layout == strided
     one_op = softmax and dense and ties == "first" and dropout_p == 0
-    one_op = one_op and recall is None and keep is None
+    one_op = one_op and recall is None and keep is None and exclude_group is None
     planned = plan(query, key, k, score, scale, scope, backend, softmax, one_op)
     job, rows = with_recall(planned, recall), planned.rows
     if one_op:

@@ -17,7 +17,7 @@ from ..graph import Graph, blocks, low_rank, radius
 from ..graph.implicit import ImplicitGraph, graph_of
 from ..graph.listing import Term
 from ..primitives import checks
-from ..primitives.lowering import Scope, align_operands, lower_spans, plan
+from ..primitives.lowering import Scope, align_operands, check_self, lower_spans, plan
 from ..primitives.registration import has_values
 from ..scores import Score, WeightedCosine
 
@@ -33,6 +33,7 @@ def threshold_graph(
     ptr: Tensor | None = None,
     key_ptr: Tensor | None = None,
     exclude_self: bool = False,
+    exclude_group: tuple[Tensor, Tensor] | None = None,
     store: bool | None = None,
     backend: str = "auto",
 ) -> Graph:
@@ -66,7 +67,7 @@ def threshold_graph(
     if store is not None:
         checks.check_flag("store", store)
     query, key = align_operands(query, key)
-    scope = Scope(None, False, batch, key_batch, ptr, key_ptr, exclude_self=exclude_self)
+    scope = Scope(None, False, batch, key_batch, ptr, key_ptr, None, exclude_self, 0, exclude_group)
     arguments = query, key, eps, score, scope, backend
     chooses = store is None and not isinstance(eps, Tensor) and not torch.compiler.is_compiling()
 
@@ -75,7 +76,10 @@ def threshold_graph(
     if chooses and batched and (kept := _block_graph(*arguments)):
         return kept
     term, grid, work, level = _formula(*arguments)
-    if found := radius.searched(term, grid, level, heads(query), exclude_self, store):
+    grouped = exclude_group is not None
+    if not grouped and (
+        found := radius.searched(term, grid, level, heads(query), exclude_self, store)
+    ):
         return found
     if not chooses:
         return graph_of(term, grid, work, store)
@@ -111,6 +115,8 @@ def _block_graph(
     query: Tensor, key: Tensor, eps: Any, score: str | Score, scope: Scope, backend: str
 ) -> Graph | None:
     """The graph as dense blocks, if its scores are wide inner products that are worth keeping."""
+    if scope.exclude_group is not None:
+        return None
     weight: Any = score.weight if type(score) is WeightedCosine else None
     width = query.shape[-1] * (1 if weight is None else len(weight))
     if width < blocks.MIN_WIDTH or (weight is None and score not in ("dot", "cosine")):
@@ -119,6 +125,8 @@ def _block_graph(
     matrices = all(x.dim() == 2 and x.layout == torch.strided for x in (query, key))
     if not matrices or query.dtype != key.dtype or not all(map(has_values, tensors)):
         return None
+    if scope.exclude_self is True:
+        check_self(len(query), len(key))
     unbatched = Scope(exclude_self=scope.exclude_self)
     _formula(query[:0], key[:0], eps, score, unbatched, backend)  # only to check the arguments
     shape = len(query), len(key)

@@ -117,6 +117,7 @@ def topk(
     key_ptr: Tensor | None = None,
     rows: Tensor | None = None,
     exclude_self: bool = False,
+    exclude_group: tuple[Tensor, Tensor] | None = None,
     recall: float | None = None,
     start: Tensor | None = None,
     backend: str = "auto",
@@ -140,7 +141,9 @@ def topk(
         ptr: `[graphs + 1]`, the first row of each graph and then n, in place of `batch`.
         key_ptr: The same in place of `key_batch`.
         rows: `[s]`, distinct queries in any order. Only these are scored, at O(s·m).
-        exclude_self: Query i does not see key i.
+        exclude_self: Query i does not see key i. There must be as many queries as keys.
+        exclude_group: Integer ids in any order, `[n]` for the queries and `[m]` for the keys. A
+            query sees no key of its own id.
         recall: The share of the true neighbours that will do, on average over the queries, such as
             0.99. Large inputs on the CPU then take far less time. Scores and gradients stay exact.
         start: `[..., n, any]`, the `indices` of an earlier call on similar rows. It speeds up a
@@ -158,7 +161,9 @@ def topk(
         (tensor([-1., -9.]), tensor([1, 2]))
     """
     query, key = align_operands(query, key)
-    scope = Scope(attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self)
+    scope = Scope(
+        attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self, 0, exclude_group
+    )
     _, rows, order = planned = plan(query, key, k, score, scale, scope, backend)
     values, indices, _, reached = run_with_recall(with_recall(planned, recall, start), backend)
     if rows is not None and order is not None:

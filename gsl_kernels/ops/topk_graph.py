@@ -32,6 +32,7 @@ def topk_graph(
     key_ptr: Tensor | None = None,
     rows: Tensor | None = None,
     exclude_self: bool = False,
+    exclude_group: tuple[Tensor, Tensor] | None = None,
     keep: Tensor | None = None,
     recall: float | None = None,
     backend: str = "auto",
@@ -60,7 +61,9 @@ def topk_graph(
     """
     query, key = align_operands(query, key)
     check_rule(normalize, ties)
-    scope = Scope(attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self)
+    scope = Scope(
+        attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self, 0, exclude_group
+    )
     planned = plan(query, key, k, score, scale, scope, backend, normalize == "softmax")
     job, rows = with_recall(planned, recall), planned.rows
     n, m = query.shape[-2], key.shape[-2]

@@ -65,6 +65,10 @@ def score_given(
         eligible = eligible & (col >= first) & (col < last)
     if job.exclude_self:
         eligible = eligible & (col != own)
+    if job.groups is not None:
+        eligible = eligible & (
+            job.groups.index_select(0, row) != job.groups.index_select(0, col + s)
+        )
     bias = None
     if job.mask is not None:
         at = (

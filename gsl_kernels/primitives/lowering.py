@@ -13,6 +13,7 @@ from ..backends.dtypes import accumulator, cast
 from . import checks
 from .checks import FLOATS, INTEGERS
 from .indices import checked_index, key_spans
+from .registration import has_values
 from .score import Lowered, Score, lower_score, lower_sparse_score
 from .sparse import check_sparse, is_sparse
 
@@ -30,6 +31,7 @@ class Scope(NamedTuple):
     exclude_self: bool = False
     causal_offset: int = 0
     """Under `is_causal`, query i sees the keys up to i + `causal_offset`."""
+    exclude_group: tuple[Tensor, Tensor] | None = None
 
 
 class Plan(NamedTuple):
@@ -141,7 +143,7 @@ def lower_spans(
 
 def _has_only_ptr(scope: Scope) -> bool:
     """True if one `ptr` for both sides is all that limits the queries' ranges."""
-    mask, is_causal, batch, key_batch, ptr, key_ptr, rows, _, _ = scope
+    mask, is_causal, batch, key_batch, ptr, key_ptr, rows, *_ = scope
     alone = batch is None and key_batch is None and key_ptr is None and rows is None
     return ptr is not None and alone and is_causal is False and type(mask) in (Tensor, type(None))
 
@@ -205,6 +207,34 @@ def _lower_mask(mask: Tensor, query: Tensor, m: int) -> Tensor:
     return mask if mask.dim() >= 2 else mask.reshape(1, mask.numel())
 
 
+def check_self(n: int, m: int) -> None:
+    """For `exclude_self`, which takes query i to be key i."""
+    if n != m:
+        raise ValueError(
+            f"exclude_self needs as many queries as keys, got {n} and {m}. If the queries are some "
+            "of the keys, pass all the keys as query, with rows=; or give each row an id, with "
+            "exclude_group=(query_ids, key_ids)"
+        )
+
+
+def _lower_groups(ids: Any, n: int, m: int, rows: Tensor | None, device: torch.device) -> Tensor:
+    """A job's `groups`. Ids beyond int32 become their first places among the keys' ids, or -1."""
+    if not isinstance(ids, (tuple, list)) or len(ids) != 2:
+        raise TypeError("exclude_group must be a pair: the ids of the queries, and of the keys")
+    for i, size in enumerate((n, m)):
+        checks.check_vector(
+            f"exclude_group[{i}]", ids[i], (*INTEGERS, torch.uint8, torch.bool), device, size
+        )
+    query_ids, key_ids = (x.long() for x in ids)
+    both = torch.cat((query_ids if rows is None else query_ids.index_select(0, rows), key_ids))
+    if both.is_cpu and has_values(both) and torch.equal(narrow := both.int(), both):
+        return narrow
+    known = key_ids.sort().values
+    places = torch.searchsorted(known, both)
+    found = torch.nn.functional.pad(known, (0, 1)).index_select(0, places) == both
+    return places.where(found, -1).int()
+
+
 def with_recall(planned: Plan, recall: float | None, start: Tensor | None = None) -> Selection:
     """The plan's job, for which a share `recall` of the best keys will do."""
     job, _, order = planned
@@ -224,9 +254,10 @@ def _is_usual(
     query: Tensor, key: Tensor, k: Any, score: Any, scale: Any, scope: Scope, backend: Any
 ) -> bool:
     """True for valid arguments with nothing to lower. Most of a tiny call's time is Python's."""
-    mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self, _ = scope
+    mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self, _, groups = scope
     return (
         mask is None
+        and groups is None
         and batch is None
         and key_batch is None
         and ptr is None
@@ -261,6 +292,8 @@ def plan(
 
     `attends` says that it is for `run_attention`, whose kernels can read a `ptr` themselves.
     """
+    if scope.exclude_self is True:
+        check_self(query.shape[-2], key.shape[-2])
     ptr = None
     if attends and _has_only_ptr(scope) and query.shape[-2] == key.shape[-2]:
         ptr, scope = scope.ptr, Scope(scope.attn_mask, exclude_self=scope.exclude_self)
@@ -276,7 +309,7 @@ def plan(
     checks.check_choice("backend", backend, backends.NAMES)
     checks.check_flag("is_causal", scope.is_causal)
     checks.check_flag("exclude_self", scope.exclude_self)
-    rows, order, m = scope.rows, None, key.shape[-2]
+    rows, order, n, m = scope.rows, None, query.shape[-2], key.shape[-2]
     if scope.attn_mask is not None:
         scope = _lower_causal_bias(scope, query.shape[-2], m)
     if rows is not None:
@@ -286,6 +319,8 @@ def plan(
             rows, order = rows.sort()  # queries that share a tile should share their keys
     spans = lower_spans(query, m, scope, rows, backend)
     mask = None if scope.attn_mask is None else _lower_mask(scope.attn_mask, query, m)
+    ids = scope.exclude_group
+    groups = None if ids is None else _lower_groups(ids, n, m, rows, query.device)
     scale, row_scale = _lower_scale(scale, query, rows)
     if key.dtype != query.dtype:  # under autocast
         query, key = cast(query, torch.float32), cast(key, torch.float32)
@@ -308,5 +343,6 @@ def plan(
         softmax,
         sparse,
         ptr=ptr,
+        groups=groups,
     )
     return Plan(job, rows, order)

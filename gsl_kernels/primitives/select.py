@@ -10,6 +10,7 @@ from ..backends import cells, cpu, resolve
 from ..backends.contracts import Selection
 from ..backends.csr import CSR, sparse_sides
 from ..backends.dtypes import accumulator, cast
+from ..backends.groups import select_by_masks
 from ..backends.weights import final_scores, softmax
 from .checks import MAX_KEYS, check_key_count
 from .registration import Gradients, Saves, is_bare_call, operator, require
@@ -30,13 +31,14 @@ def run_with_recall(job: Selection, backend: str) -> tuple[Tensor, Tensor, Tenso
     """`run_selection`, and then the recall reached, or None if the job asks for all."""
     if job.sparse is not None:
         return *_run_sparse(job, job.sparse, backend), None
-    if job.recall == 1 and is_bare_call(job[1:9]):  # saves unpacking the job and packing it again
+    if job.recall == 1 and is_bare_call((*job[1:9], job.groups)):  # saves repacking the job
         values, indices, weights, _ = select_job(job, backend)
         return values, indices, _NO_WEIGHTS if weights is None else weights, None
     arguments: Any = (*job[:_ARGUMENTS], backend)
     if job.recall == 1:
+        arguments += (job.groups,)
         return *select(*arguments), None
-    arguments += job.recall, job.start
+    arguments += job.recall, job.start, job.groups
     return select_with_recall(*arguments)
 
 
@@ -51,7 +53,7 @@ def _run_sparse(
     with torch.no_grad():
         ranks, indices = select_sparse(
             *(*query.tensors, *key.tensors, query.width, row_scale, job.mask, job.spans, scale),
-            *(job.exclude_self, min(job.k, key.shape[0]), backend),
+            *(job.exclude_self, min(job.k, key.shape[0]), backend, job.groups),
         )
     values = rescore(job, indices, backend, None if biased else ranks.masked_fill(indices < 0, 0))
     if biased and job.mask is not None:
@@ -115,10 +117,12 @@ def select(
     k: int,
     softmax: bool,
     backend: str,
+    groups: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     job = Selection(
         *(pair, query, key, weight, query_bias, key_bias, row_scale, mask, spans),
         *(scale, slope, exclude_self, k, softmax),
+        groups=groups,
     )
     values, indices, weights, _ = select_job(job, backend)
     return values, indices, values.new_empty(0) if weights is None else weights
@@ -148,11 +152,13 @@ def select_with_recall(
     backend: str,
     recall: float,
     start: Tensor | None,
+    groups: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The recall that it reached comes last, in `RECALL_UNITS`: an integer has no gradient."""
     job = Selection(
         *(pair, query, key, weight, query_bias, key_bias, row_scale, mask, spans),
         *(scale, slope, exclude_self, k, softmax, None, recall, start),
+        groups=groups,
     )
     values, indices, weights, reached = select_job(job, backend)
     weights = values.new_empty(0) if weights is None else weights
@@ -185,12 +191,13 @@ def select_job(job: Selection, backend: str) -> tuple[Tensor, Tensor, Tensor | N
     if kernels is cpu and cells.serves(job):
         selected, recall = cells.select(job)
         return *selected, recall
+    if job.groups is not None and kernels is not cpu:
+        return *select_by_masks(kernels, job), 1.0
     return *kernels.select(job), 1.0
 
 
 def _like_select_sparse(query: Tensor, query_ptr: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    *_, k, _backend = args
-    shape = query_ptr.shape[0] - 1, k
+    shape = query_ptr.shape[0] - 1, args[10]  # k
     return query.new_empty(shape), query_ptr.new_empty(shape)
 
 
@@ -210,9 +217,8 @@ def select_sparse(
     exclude_self: bool,
     k: int,
     backend: str,
+    groups: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    if k == 0 or len(query_ptr) == 1:
-        return _like_select_sparse(query, query_ptr, k, backend)
     sides = sparse_sides((query, query_ptr, query_col, key, key_ptr, key_col), width)
     job = Selection(
         "none",
@@ -225,6 +231,6 @@ def select_sparse(
         exclude_self=exclude_self,
         k=k,
         sparse=sides,
+        groups=groups,
     )
-    values, indices, _ = resolve(backend, query.device).select(job)
-    return values, indices
+    return select_job(job._replace(k=max(k, 1)), backend)[:2]

@@ -250,7 +250,8 @@ def test_heads_that_share_keys_give_what_copies_of_the_keys_do(cpu_ops, queries)
     query, (key, value) = torch.randn(2, 6, queries, 20), torch.randn(2, 2, 2, 150, 20)
     shapes = ((150,), (2, 1, 1, 150), (2, 1, queries, 150), (2, 6, queries, 150))
     masks = [torch.randn(shape) for shape in shapes]
-    scopes = [{}, {"is_causal": True}, {"exclude_self": True}, *({"attn_mask": x} for x in masks)]
+    scopes = [{}, {"is_causal": True}, *({"attn_mask": x} for x in masks)]
+    scopes += [{"exclude_group": (torch.arange(queries), torch.arange(150) % 4)}]
     scopes += [{"attn_mask": masks[2] > 0, "rows": torch.tensor([queries - 1])}]
     copies = [x.repeat_interleave(3, 1) for x in (key, value)]
     for scope in scopes:

@@ -100,7 +100,10 @@ def test_any_two_kinds_add_and_have_a_distance(first, second):
     few=st.sampled_from([0, 1]),
 )
 def test_ragged_blocks(sizes, exclude_self, few):
-    batch, key_batch = (torch.repeat_interleave(x) for x in torch.tensor([*sizes, (2, 3)]).T)
+    counts = torch.tensor([*sizes, (2, 3)]).T
+    if exclude_self:  # the last graph makes the two sides equal
+        counts[:, -1] += counts.sum(1).max() - counts.sum(1)
+    batch, key_batch = map(torch.repeat_interleave, counts)
     query, key, x = features(len(batch), 64), features(len(key_batch), 64), features(len(batch), 2)
     options = {"batch": batch, "key_batch": key_batch, "exclude_self": exclude_self}
     with pytest.MonkeyPatch.context() as patch:

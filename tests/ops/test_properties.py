@@ -45,7 +45,7 @@ def draw_problem(draw, ops, dtype, heads=True):
     query = torch.randn(*lead, n, d).to(dtype)
     key = query if draw(st.booleans()) else torch.randn(*key_lead, m, d).to(dtype)
     m = key.shape[-2]
-    options = {"is_causal": draw(st.booleans()), "exclude_self": draw(st.booleans())}
+    options = {"is_causal": draw(st.booleans()), "exclude_self": draw(st.booleans()) and n == m}
     if draw(st.booleans()):
         graphs = draw(st.sampled_from([3, 1, 20]))
         options["batch"] = torch.randint(graphs, (n,)).sort().values

@@ -9,7 +9,8 @@ namespace gsl::cpu::GSL_ISA::cells {
 template <class T>
 class Offers {
  public:
-  // With `mutual`, queries and keys have the same places, and a pair is offered to both its rows.
+  // With `mutual`, queries and keys have the same places and ids, and a pair is offered to both its
+  // rows.
   Offers(const SelectJob& job, BestLists& lists, const int64_t* key_order, bool mutual)
       : job_(job), lists_(lists), key_order_(key_order), mutual_(mutual) {}
 
@@ -81,11 +82,15 @@ class Offers {
 
     // Bars are read into a mask first, so that no load waits for the address of a store.
     Offer passed[2 * kMost], *end = passed;
+    const auto same_id = [&, ids = job_.groups, queries = job_.queries](int i) {
+      return ids && ids[rows[i]] == ids[queries + columns[i]];
+    };
     const auto pass = [&, &lists = lists_](auto offer, auto is_self) {
       for (int first = 0; first < count; first += 64) {
         uint64_t mask = 0;
         for (int i = first; i < std::min(count, first + 64); ++i) {
-          mask |= uint64_t(!(scores[i] < lists.bar(offer(i).place)) & !is_self(i)) << (i - first);
+          const bool eligible = !is_self(i) & !same_id(i);
+          mask |= uint64_t(eligible & !(scores[i] < lists.bar(offer(i).place))) << (i - first);
         }
         for (; mask; mask &= mask - 1) *end++ = offer(first + __builtin_ctzll(mask));
       }

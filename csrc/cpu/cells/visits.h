@@ -176,6 +176,10 @@ class Visits {
         const auto place = [&](int lane) { return first + std::min(j + lane, keys - 1); };
         store(key_limits + j, mutual ? limit(farthest(place)) : splat(-2));
       }
+      const int32_t* ids = job_.select.groups;
+      int32_t key_ids[kPiece];
+      for (int j = 0; ids && j < keys; ++j)
+        key_ids[j] = ids[job_.select.queries + job_.keys.order[first + j]];
       for (int64_t at = 0; at < count; at += kTile) {
         lanes.load(queries_, std::min<int64_t>(kTile, count - at), [&](int i) {
           prefetch_row(queries_[task_first + visitors[std::min(at + i + kTile, count - 1)]],
@@ -194,6 +198,13 @@ class Visits {
         }
         for (int g = 0; g < lanes.groups; ++g) {
           const int32_t* places = &lanes.rows[g * W];
+          if (ids) {  // keys of a query's own id go out of reach
+            const Ints own_ids = lanes.gather(g, [&](int32_t i) { return ids[lists_.order[i]]; });
+            for (int j = 0; j < keys; ++j) {
+              Ints& distance = distances[j / kBlock][g * kBlock + j % kBlock];
+              distance = own_ids == key_ids[j] ? splat(kFarthest - 2) : distance;
+            }
+          }
           const auto offer_where = [&](auto passes) {
             for (int from = 0; from < keys; from += kBlock) {
               const Ints* block = distances[from / kBlock] + g * kBlock;

@@ -20,7 +20,7 @@ void select(const SelectJob& job, const Runtime& runtime) {
   for (void* out : {job.values, job.weights}) prefer_huge_pages(out, entries * sizeof(T));
 
   if (job.sparse_key.ptr) return walk_postings<T>(job, runtime);
-  if (job.pair == Pair::kNone && !job.mask) return rank_keys_once<T>(job, runtime);
+  if (job.pair == Pair::kNone && !job.mask && !job.groups) return rank_keys_once<T>(job, runtime);
 
   Scheduler<T> scheduler(job, runtime);
   const Tuning<T>& tuning = scheduler.tuning;

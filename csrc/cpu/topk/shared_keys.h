@@ -13,7 +13,7 @@ namespace gsl::cpu::GSL_ISA {
 template <class T>
 bool can_join_heads(const SelectJob& job) {
   const int64_t sharing = job.heads / job.key_heads;
-  if (sharing == 1 || job.queries >= kLanes<T> || job.exclude_self) return false;
+  if (sharing == 1 || job.queries >= kLanes<T> || job.exclude_self || job.groups) return false;
   if (job.queries > 1 && (job.spans || (job.mask && job.mask.row_stride))) return false;
   for (int64_t head = 0; job.mask && head < job.heads; ++head) {
     if (job.mask.offsets[head] != job.mask.offsets[head - head % sharing]) return false;

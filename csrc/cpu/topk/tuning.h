@@ -95,6 +95,7 @@ struct Tuning {
   // triangle holds every query's list at once, so they must be short.
   bool triangle_pays(Product product, int64_t keep) const {
     if (!job.is_self() || job.spans || job.mask || job.key_bias) return false;
+    if (!job.has_symmetric_groups()) return false;
     if (demands(Route::kTriangle)) return true;
     return keep <= std::max<int64_t>(64, job.dim) &&
            job.keys >= int64_t{kBand} * std::max(6, 4 * all_threads) &&

@@ -36,7 +36,7 @@ def select(job: Selection) -> tuple[Selected, float]:
     for head in range(count):
         for begin, end, first, last in graphs:
             found, recall = search(_block(job, head, begin, end, first, last))
-            found[1].add_(first)
+            found[1].add_(first).masked_fill_(found[1] < first, -1)
             missed += (1 - recall) * (end - begin)
             for whole, part in zip(selected, found, strict=True):
                 if whole is not None and part is not None:
@@ -82,7 +82,7 @@ def _block(job: Selection, head: int, begin: int, end: int, first: int, last: in
     key = part(job.key, job.key.shape[:-2], slice(first, last)).detach()
     same = query.is_set_to(key)
     key = cast(key, dtype).contiguous()
-    spans, start = None, of_queries(job.start)
+    spans, start, groups = None, of_queries(job.start), job.groups
     if job.spans is not None and job.exclude_self:
         rows = job.spans[0, begin:end] - first
         if not torch.equal(rows, torch.arange(len(rows), device=rows.device)):
@@ -94,6 +94,9 @@ def _block(job: Selection, head: int, begin: int, end: int, first: int, last: in
         query_bias=of_queries(job.query_bias),
         row_scale=of_queries(job.row_scale),
         spans=spans,
+        groups=None
+        if groups is None
+        else torch.cat((groups[begin:end], groups[job.query.shape[-2] :][first:last])),
         start=None
         if start is None or not start.numel()
         else (start - first if first else start).contiguous(),

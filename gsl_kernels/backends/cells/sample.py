@@ -31,7 +31,17 @@ def for_queries(job: Selection, rows: Tensor) -> Selection:
         own = rows if job.spans is None else job.spans[0, rows]
         spans = torch.stack([own, torch.zeros_like(own), torch.full_like(own, len(job.key))])
     bias, scale = (None if x is None else x[rows] for x in (job.query_bias, job.row_scale))
-    return job._replace(query=job.query[rows], query_bias=bias, row_scale=scale, spans=spans)
+    groups = job.groups
+    groups = None if groups is None else torch.cat((groups[rows], groups[len(job.query) :]))
+    return job._replace(
+        groups=groups, query=job.query[rows], query_bias=bias, row_scale=scale, spans=spans
+    )
+
+
+def is_symmetric(job: Selection) -> bool:
+    """True if query i may take key j just when query j may take key i, at the same score."""
+    same_ids = job.groups is None or torch.equal(*job.groups.tensor_split([len(job.query)]))
+    return job.query is job.key and job.spans is None and same_ids
 
 
 class Sample(NamedTuple):

@@ -31,6 +31,8 @@ def search(job: Selection) -> tuple[Selected, float]:
     """For contiguous matrices, where every query sees every key. Also returns the recall."""
     exact = job.recall == 1
     sample = take_sample(job, 32 if exact else 384 if job.k >= 8 else 1024)
+    if sample.keys.min() < 0:  # nearly all keys share some query's id
+        return cpu.select(job), 1.0
     for plan in (_exact_plans if exact else _approximate_plans)(job, sample):
         selected = _run(job, plan)
         recall = 1.0 if exact else sample.recall(selected[1])

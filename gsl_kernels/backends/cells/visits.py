@@ -13,7 +13,7 @@ from torch import Tensor
 from ..contracts import Selection
 from . import costs
 from .partition import partition
-from .sample import Sample, least_effort
+from .sample import Sample, is_symmetric, least_effort
 from .sketches import Sketches
 
 RADIUS = 23000
@@ -34,7 +34,7 @@ class Visits:
         if job.recall == 1:  # its bounds take a number for each pair of cells
             cells = min(cells, int(4 * len(job.key) ** 0.5))
         self.cells = partition(sketches, cells, thorough)
-        self.symmetric = sketches.queries is sketches.keys and job.spans is None and job.recall < 1
+        self.symmetric = sketches.queries is sketches.keys and is_symmetric(job) and job.recall < 1
         sides = [(sketches.keys, self.cells.keys), (sketches.queries, self.cells.queries)]
         for side, groups in sides[: 1 if sketches.queries is sketches.keys else 2]:
             side.sketch = side.sketch.index_select(0, groups.order)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..contracts import Selection
 from . import costs
-from .sample import Sample
+from .sample import Sample, is_symmetric
 
 DEEPEST = 16
 """The most partners that a query takes."""
@@ -24,7 +24,7 @@ class WarmStart:
 
     def __init__(self, job: Selection, start: Tensor, sample: Sample) -> None:
         self.job, self.start = job, start
-        self.symmetric = job.query is job.key and job.spans is None
+        self.symmetric = is_symmetric(job)
         self.partners = start if job.query is job.key else _other_queries(start, len(job.key))
         rows, keys = sample.rows.repeat_interleave(job.k), sample.keys.flatten()
         depths = self._depths(rows, keys, 0)

@@ -125,6 +125,18 @@ class Best {
     if (hits.any()) take(score, keys, ids, hits);
   }
 
+  // The same, where `eligible(j)` is true in the lanes that may take key j.
+  template <class Score, class Eligible>
+  GSL_INLINE void offer_eligible(Score score, int keys, KeyIds ids, uint32_t live,
+                                 Eligible eligible) {
+    // A score of -inf beats no bar but NaN, and is cheaper than a second test.
+    const Vec<T> to_beat = bar(ids.lowest);
+    if (lane_bits(to_beat != to_beat) & live) {
+      return offer(score, keys, ids, live, [=](int j) { return lane_bits(eligible(j)); });
+    }
+    offer([=](int j) { return eligible(j) ? score(j) : -splat(kInfinity<T>); }, keys, ids, live);
+  }
+
   GSL_INLINE void push(int lane, T score, int32_t index) {
     const int64_t place = count_[lane]++;
     Slot<T>& slot = waiting_[place];

@@ -24,7 +24,9 @@ struct Group {
   static constexpr int W = kLanes<T>;
 
   IntVec<T> first, last, self;  // `self` is -1 where no key is excluded
-  int64_t query[W];             // spare lanes repeat the last query
+  IntVec<T> id;                 // of each lane, if there are `key_ids`
+  const int32_t* key_ids;
+  int64_t query[W];  // spare lanes repeat the last query
   int64_t head;
   int size;
   int64_t begin, end;                // the keys that any lane sees
@@ -34,6 +36,7 @@ struct Group {
   void load(const SelectJob& job, const Queries& queries) {
     head = queries.head;
     size = queries.size();
+    key_ids = job.groups ? job.groups + job.queries : nullptr;
     begin = shared_end = self_begin = job.keys;
     end = shared_begin = self_end = 0;
     for (int lane = 0; lane < W; ++lane) {
@@ -42,6 +45,7 @@ struct Group {
       const bool excluded = job.exclude_self && row < job.keys;
       first[lane] = from;
       last[lane] = to;
+      id[lane] = job.groups ? job.groups[i] : 0;
       self[lane] = excluded ? row : -1;
       if (from < to) begin = std::min(begin, from), end = std::max(end, to);
       if (excluded) self_begin = std::min(self_begin, row), self_end = std::max(self_end, row + 1);
@@ -54,11 +58,18 @@ struct Group {
   // A lane's query, counted over all heads.
   int64_t flat(const SelectJob& job, int lane) const { return head * job.queries + query[lane]; }
 
+  // Whatever their ids.
   bool sees_all(int64_t from, int64_t to) const {
     return shared_begin <= from && to <= shared_end && (to <= self_begin || self_end <= from);
   }
   GSL_INLINE IntVec<T> sees(Int<T> key) const {
-    return (first <= key) & (last > key) & (self != key);
+    const IntVec<T> lanes = (first <= key) & (last > key) & (self != key);
+    return key_ids ? lanes & (id != key_ids[key]) : lanes;
+  }
+
+  // For j, the lanes whose id is not that of key `first_key + j`.
+  auto other_ids(int64_t first_key) const {
+    return [own = id, ids = key_ids + first_key](int j) { return own != ids[j]; };
   }
 
   // Each lane's value from an optional array `[heads, queries]`.

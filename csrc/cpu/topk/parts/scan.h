@@ -57,7 +57,7 @@ class Scan {
       if constexpr (std::is_same_v<decltype(eligible), AllEligible>) {
         best_[g].offer(ranks, keys, {first}, live);
       } else {
-        best_[g].offer(ranks, keys, {first}, live, [&](int j) { return lane_bits(eligible(j)); });
+        best_[g].offer_eligible(ranks, keys, {first}, live, eligible);
       }
     });
   }
@@ -106,7 +106,7 @@ class Scan {
       }
       use([&](int j) { return group.sees(first + j) & (mask[j] != -kInfinity<T>); });
     } else if (group.sees_all(first, first + keys)) {
-      use(AllEligible());
+      group.key_ids ? use(group.other_ids(first)) : use(AllEligible());
     } else {
       use([&](int j) { return group.sees(first + j); });
     }

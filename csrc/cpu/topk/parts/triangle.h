@@ -13,7 +13,7 @@
 namespace gsl::cpu::GSL_ISA {
 
 // Scores band `a` against a later band `b`. Band `a` is in the lanes, since it is always full.
-template <class T>
+template <class T, bool Ids>
 void meet(const Scorer<T>& scorer, int64_t head, Scan<T>* bands, int64_t a, int64_t b) {
   constexpr int W = kLanes<T>;
   Scan<T>&own = bands[a], &other = bands[b];
@@ -26,20 +26,35 @@ void meet(const Scorer<T>& scorer, int64_t head, Scan<T>* bands, int64_t a, int6
         scorer.score_symmetric(own.panel(g), kTileGroups, start + first, keys, products);
       const Vec<T>* product = products + g % kTileGroups * kBlock;
       const int32_t row = a * kBand + g * W;
+      const Group<T>& group = own.group(g);
 
       T bars[kBlock];
       for (int j = 0; j < keys; j += W) store(bars + j, other.best(base + j / W).bar(row));
       const T* bias = scorer.key_bias(start + first);
       const Vec<T> own_bias = load(scorer.key_bias(start + row));
+      const auto rank = [=](int j) { return product[j] + bias[j]; };
+      // With ids, which are the same on both sides, -inf keeps most pairs of one id from hitting.
+      const auto eligible = [&](int j) {
+        if constexpr (Ids)
+          return group.other_ids(first)(j);
+        else
+          return splat<Int<T>>(-1);
+      };
       Hits<T> hits;
       hits.find(
-          keys, own.group(g).live(), [&](int j) { return product[j] + own_bias; },
+          keys, group.live(),
+          [&](int j) { return eligible(j) ? product[j] + own_bias : -splat(kInfinity<T>); },
           [&](int j) { return splat(bars[j]); }, AnyLane());
       hits.drain([&](int j, int lane) {
+        if (Ids && group.id[lane] == group.key_ids[first + j]) return;
         other.best(base + j / W).push(j % W, product[j][lane] + own_bias[lane], row + lane);
       });
-      own.best(g).offer([=](int j) { return product[j] + bias[j]; }, keys, {int32_t(first)},
-                        own.group(g).live());
+      if constexpr (Ids) {
+        own.best(g).offer_eligible(rank, keys, {int32_t(first)}, group.live(),
+                                   group.other_ids(first));
+      } else {
+        own.best(g).offer(rank, keys, {int32_t(first)}, group.live());
+      }
     }
   }
 }
@@ -65,7 +80,7 @@ void scan_triangle(const Scorer<T>& scorer, const Runtime& runtime,
       const int64_t a = std::min(x, y), b = std::max(x, y);
       if (b == count) return;
       const std::lock_guard first(locks[a]), second(locks[b]);
-      meet(scorer, head, bands.data(), a, b);
+      (job.groups ? meet<T, true> : meet<T, false>)(scorer, head, bands.data(), a, b);
     });
     const auto finish = [&](int64_t band, int thread) { bands[band].finish(&unsettled[thread]); };
     parallel_for(runtime, threads, count, finish);
