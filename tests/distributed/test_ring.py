@@ -58,7 +58,7 @@ def random_case(seed, group=None):
     leaves += [] if isinstance(score, str) else list(score.parameters())
     rows, keys = cut(n, draw, group), cut(m, draw, group)
     options = {flag: draw.random() < 0.4 for flag in ("is_causal", "exclude_self")}
-    options |= {"score": score, "scale": scale}
+    options |= {"score": score, "scale": scale, "exclude_self": options["exclude_self"] and n == m}
     whole, own = dict(options), dict(options, group=group)
     if draw.random() < 0.4:
         whole["batch"], whole["key_batch"] = (torch.randint(4, (x,)).sort().values for x in (n, m))

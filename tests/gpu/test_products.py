@@ -55,7 +55,7 @@ def test_a_large_k_with_ties_padding_and_a_mask(k, dtype):
     query, key = (torch.randint(-2, 3, (n, 3)).to(dtype) for n in (4, 2 * k + 900))
     mask = torch.randint(3, (4, len(key))).to(dtype)
     mask[0, k // 2 :], mask[1, ::3], mask[2, 7] = -inf, -inf, nan
-    check_same_as_reference(ops, query, key, k, attn_mask=mask, exclude_self=True, scale=0.5)
+    check_same_as_reference(ops, query, key, k, attn_mask=mask, scale=0.5)
 
 
 @pytest.mark.usefixtures("sifting")

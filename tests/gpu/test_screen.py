@@ -111,7 +111,7 @@ def test_some_rows_overflow_and_the_rest_do_not(monkeypatch, target, every):
     queues, scan = [], screen.scan
     monkeypatch.setattr(screen, "scan", lambda *args: (queues.append(args[-1]), scan(*args)))
     with running(target.backend, eager=True, spare_words=0, sample_cost=1000, processors=1):
-        check_same_as_reference(target, query, key, 3, score="l2", exclude_self=True)
+        check_same_as_reference(target, query, key, 3, score="l2")
         queued = [int(queue.lengths[:12].sum()) for queue in queues]
         check_attention(target, query[0], key, torch.randn(600, 2), 3, 1e-5, score="l2")
     assert target.name == "cuda" or queued == [2 * len(range(7, 300, every))]
@@ -181,7 +181,6 @@ def test_heads_and_graphs_across_chunks(target):
     options = {
         "batch": torch.arange(140) // 65,
         "key_batch": torch.repeat_interleave(torch.tensor([3, 330, 67])),
-        "exclude_self": True,
     }
     with running(target.backend, eager=True, workspace=1):
         check_topk(target.topk(query, key, 4, **options), query, key, 4, **options)

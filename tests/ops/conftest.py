@@ -9,13 +9,6 @@ from ops.targets import CPU_TARGETS, TARGETS
 TARGETS = [*TARGETS, *gpu_targets.TARGETS]
 
 
-def pytest_collection_modifyitems(items):
-    """Remove this when that test demands the tree for its cloud of 8 dimensions."""
-    for item in items:
-        if item.name.startswith("test_tree_with_scopes_and_heads"):
-            item.add_marker(pytest.mark.xfail(reason="the scan is quicker on 5,000 × 8"))
-
-
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

@@ -275,7 +275,7 @@ def test_tree_with_scopes_and_heads(cpu_ops):
     check_route("tree", x, x, 3, "l2", batch=batch, key_batch=batch.clamp(1, 3), exclude_self=True)
     check_route("tree", x, x, 3, "l2", is_causal=True)
     cloud = torch.rand(5000, 8)
-    check_route("tree", cloud, cloud, 4, "l2")
+    check_demand("tree", cloud, cloud, 4, "l2")
 
 
 @PAIRS
@@ -284,7 +284,7 @@ def test_mostly_zero_rows(cpu_ops, kind, pair):
     x = DATA[kind](torch.randn(150, 130) * 3 * (torch.rand(150, 130) < 0.03))
     # Too few queries to repay listing the keys' non-zeros.
     few, routes = traced(gk.topk, x[:100], x, 6, pair, demand=["exact"])
-    assert routes == {"exact"}
+    assert routes - {"split_keys"} == {"exact"}
     got, routes = traced(gk.topk, x, x, 6, pair, demand=["exact"])
     suits = kind == "integers" or (kind, pair) == ("normal", "dot")
     assert routes == {"nonzeros" if suits else "exact"}

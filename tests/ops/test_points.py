@@ -159,7 +159,7 @@ def test_radius_with_any_scope_and_levels(cpu_ops, seed):
     heads = [(), (2,)][seed % 2]
     query = torch.randn(*heads, n, d)
     key = query if seed % 3 == 0 else torch.randn(*heads[: seed % 4 // 2], m, d)
-    options = {"exclude_self": seed % 5 < 3}
+    options = {"exclude_self": seed % 5 < 3 and key is query}
     if seed >= 6:
         options["batch"] = torch.randint(5, (n,)).sort().values
         options["key_batch"] = (torch.randint(5, key.shape[-2:-1]) | 1).sort().values

@@ -132,7 +132,10 @@ def test_each_score(tile_ops, name):
     exclude_self=st.booleans(),
 )
 def test_ragged_rectangular_graphs(sizes, dim, width, exclude_self):
-    batch, key_batch = (torch.repeat_interleave(x) for x in torch.tensor(sizes).T)
+    counts = torch.tensor(sizes).T
+    if exclude_self:  # the last graph makes the two sides equal
+        counts[:, -1] += counts.sum(1).max() - counts.sum(1)
+    batch, key_batch = map(torch.repeat_interleave, counts)
     query, key = features(len(batch), dim), features(len(key_batch), dim)
     x, eps = features(len(batch), width), torch.randn(len(batch)).double()
     options = {"batch": batch, "key_batch": key_batch, "exclude_self": exclude_self}
