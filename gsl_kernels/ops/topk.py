@@ -14,6 +14,7 @@ from ..primitives.indices import checked_index
 from ..primitives.lowering import Scope, align_operands, plan, with_recall
 from ..primitives.registration import has_values
 from ..primitives.select import RECALL_UNITS, rescore, run_with_recall
+from ..primitives.small import select_small
 from ..scores import Score
 
 
@@ -160,10 +161,13 @@ def topk(
         >>> values[0], indices[0]
         (tensor([-1., -9.]), tensor([1, 2]))
     """
-    query, key = align_operands(query, key)
     scope = Scope(
         attn_mask, is_causal, batch, key_batch, ptr, key_ptr, rows, exclude_self, 0, exclude_group
     )
+    exact = recall is None and start is None
+    if exact and (found := select_small(query, key, k, score, scale, scope, backend)):
+        return TopK(*found, backend)
+    query, key = align_operands(query, key)
     _, rows, order = planned = plan(query, key, k, score, scale, scope, backend)
     values, indices, _, reached = run_with_recall(with_recall(planned, recall, start), backend)
     if rows is not None and order is not None:

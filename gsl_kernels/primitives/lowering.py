@@ -250,7 +250,7 @@ def with_recall(planned: Plan, recall: float | None, start: Tensor | None = None
     return job._replace(recall=checks.check_recall(recall), start=start)
 
 
-def _is_usual(
+def is_usual(
     query: Tensor, key: Tensor, k: Any, score: Any, scale: Any, scope: Scope, backend: Any
 ) -> bool:
     """True for valid arguments with nothing to lower. Most of a tiny call's time is Python's."""
@@ -298,7 +298,7 @@ def plan(
     if attends and _has_only_ptr(scope) and query.shape[-2] == key.shape[-2]:
         ptr, scope = scope.ptr, Scope(scope.attn_mask, exclude_self=scope.exclude_self)
         _check_side("", None, ptr, 0, query.device)
-    if _is_usual(query, key, k, score, scale, scope, backend):
+    if is_usual(query, key, k, score, scale, scope, backend):
         job = Selection(
             *(score, query, key, None, None, None, None, None, None),  # type: ignore[arg-type]
             *(1.0 if scale is None else scale, 1.0, scope.exclude_self, k, softmax),  # type: ignore[arg-type]

@@ -5,7 +5,6 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from importlib import import_module
 from math import inf
 from multiprocessing import get_context
 from time import perf_counter
@@ -16,11 +15,10 @@ from torch import Tensor
 from torch.testing import assert_close
 
 import gsl_kernels as gk
+from gsl_kernels import reference
 
 from ..training.devices import find_device
 from . import info
-
-reference = import_module("gsl_kernels.reference")
 
 SAMPLED_ROWS = 12
 """The reference is dense, so it scores only so many queries."""
