@@ -48,10 +48,13 @@ struct SelectJob {
   int64_t exclude_self;
   void *values, *weights;  // these and the indices are [heads, queries, k]
   int64_t* indices;
-  int64_t* routes;  // for tests and profiling: set to 1 at each Route taken
+  const void* value;  // [key_heads, keys, value_dim], to be summed in place of those three results
+  int64_t value_dim;
+  void* out;        // [heads, queries, value_dim]
+  int64_t* routes;  // for tests and profiling: set to 1 at each Route taken; -1 demands one
   GSL_FIELDS(dtype, pair, heads, key_heads, queries, keys, dim, k, query, key, weight, query_bias,
              key_bias, row_scale, spans, groups, mask, sparse_query, sparse_key, scale, slope,
-             exclude_self, values, weights, indices, routes)
+             exclude_self, values, weights, indices, value, value_dim, out, routes)
 
   void record(Route route) const {
     if (routes) routes[int(route)] = 1;

@@ -70,15 +70,26 @@ def select(job: Selection) -> Selected:
     return fields["values"], fields["indices"], fields["weights"]
 
 
-def select_fields(job: Selection) -> dict[str, Any]:
+def attention_output(job: Selection, value: Tensor) -> Tensor:
+    """The kept rows of `value`, summed under their softmax. The edges are never stored."""
+    fields = select_fields(job, value)
+    native.select(fields, torch.get_num_threads())
+    return fields["out"]
+
+
+def select_fields(job: Selection, value: Tensor | None = None) -> dict[str, Any]:
     """The kernel's job, with its results still to be filled."""
     # On a graph of 30 nodes each torch call here costs about as much as the kernel: keep them few.
     dtype = accumulator(job.query.dtype)
     (*heads, queries, dim), (*key_heads, keys, _) = job.query.shape, job.key.shape
     query = cast(job.query, dtype).contiguous()
-    values = query.new_empty(*heads, queries, job.k)
-    indices = torch.empty_like(values, dtype=torch.int64)
-    weights = torch.empty_like(values) if job.softmax else None
+    values = indices = weights = out = None
+    if value is None:
+        values = query.new_empty(*heads, queries, job.k)
+        indices = torch.empty_like(values, dtype=torch.int64)
+        weights = torch.empty_like(values) if job.softmax else None
+    else:
+        out = query.new_empty(*heads, queries, value.shape[-1])
     sparse_query, sparse_key = map(_csr, job.sparse) if job.sparse else (None, None)
     return {
         "dtype": dtype,
@@ -106,6 +117,9 @@ def select_fields(job: Selection) -> dict[str, Any]:
         "values": values,
         "weights": weights,
         "indices": indices,
+        "value": _array(value, dtype),
+        "value_dim": 0 if value is None else value.shape[-1],
+        "out": out,
         "routes": None,
     }
 

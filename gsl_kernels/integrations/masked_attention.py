@@ -16,7 +16,7 @@ from ..backends.contracts import Edges, note_mean_span
 from ..backends.dtypes import accumulator
 from ..backends.weights import softmax
 from ..ops.attention import attention_scale
-from ..primitives.attend import run_attention
+from ..primitives.attend import attention_output, run_attention
 from ..primitives.edges import aggregate
 from ..primitives.indices import stack_spans
 from ..primitives.lowering import Scope, plan
@@ -179,7 +179,8 @@ def attend(
         forbidden: A boolean mask in which True forbids, with a row for each query.
         softcap: Kept scores become `softcap·tanh(score / softcap)` before masks are added.
         sinks: `[B, H, n, sinks]`: scores that join the softmax beside the k, with no value.
-        need_indices: Without it, `indices` may be numbered over the whole batch.
+        need_indices: Without it, `indices` may be numbered over the whole batch; and without
+            `sinks` either, it and `weights` may be empty.
     """
     (size, _, n, _), m = query.shape, key.shape[2]
     scale = attention_scale(scale, "dot", query)
@@ -203,7 +204,10 @@ def attend(
     if one_call:
         job = plan(query, key, k, "dot", scale, Scope(mask), backend, fused_softmax).job
         job = job._replace(spans=spans)
-        if one_op:
+        if one_op and not need_indices:
+            out = attention_output(job, value, accumulator(value.dtype), backend)
+            weights = indices = out[..., :0]
+        elif one_op:
             out, _, indices, weights = run_attention(job, value, accumulator(value.dtype), backend)
         else:
             scores, indices, weights = run_selection(job, backend)

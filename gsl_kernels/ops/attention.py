@@ -9,7 +9,7 @@ from .. import backends
 from ..backends.contracts import Edges
 from ..backends.dtypes import cast
 from ..primitives import checks
-from ..primitives.attend import run_attention
+from ..primitives.attend import attention_output
 from ..primitives.edges import aggregate
 from ..primitives.lowering import Scope, align_heads, check_operands, plan, with_recall
 from ..primitives.score import check_score
@@ -105,7 +105,7 @@ def topk_attention(
     planned = plan(query, key, k, score, scale, scope, backend, softmax, one_op)
     job, rows = with_recall(planned, recall), planned.rows
     if one_op:
-        out = run_attention(job, value, checks.autocast_dtype(query) or query.dtype, backend)[0]
+        out = attention_output(job, value, checks.autocast_dtype(query) or query.dtype, backend)
     elif keep is not None:
         check_keep(normalize, ties)
         joined = join(job, keep, query.shape[-2], rows, backend)

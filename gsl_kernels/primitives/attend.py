@@ -28,6 +28,18 @@ def run_attention(
     return attend(*arguments)
 
 
+def attention_output(job: Selection, value: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
+    """The first result of `run_attention`. With no gradient to serve, the CPU stores no edges."""
+    if is_bare_call((*job[1:9], value)) and value.is_cpu and job.ptr is None:
+        kernels: Any = resolve(backend, value.device)
+        # Keys and values may broadcast differently, and `edge_sum` rounds one feature its own way.
+        (*rows, width), (*key_rows, _) = value.shape, job.key.shape
+        fits = rows == key_rows and width > 1 and not is_empty(job)
+        if fits and hasattr(kernels, "attention_output"):
+            return cast(kernels.attention_output(checked_job(job), value), dtype)
+    return run_attention(job, value, dtype, backend)[0]
+
+
 def _like_attend(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     value, dtype = args[13:15]
     values, indices, weights = like_select(*args[:13], True)

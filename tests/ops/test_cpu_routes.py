@@ -245,6 +245,17 @@ def test_few_queries_have_the_bits_of_many(cpu_ops, name, dtype):
             assert_close(list(got), [x[:, :count] for x in want], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_attention_has_the_same_bits_without_gradients(cpu_ops, dtype):
+    query, key = torch.randn(2, 19, 16, dtype=dtype), torch.randn(2, 300, 16, dtype=dtype)
+    mask = torch.rand(19, 300) < torch.linspace(0, 1, 19)[:, None]
+    for k, width in ((1, 1), (5, 2), (9, 17), (130, 64), (400, 150)):
+        value = spoil(torch.randn(600, width, dtype=dtype), nan).view(2, 300, width)
+        got, _ = traced(gk.topk_attention, query, key, value, k, mask, demand=["float32_screen"])
+        want = gk.topk_attention(query, key, value.requires_grad_(), k, mask)
+        assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("queries", [1, 3])
 def test_heads_that_share_keys_give_what_copies_of_the_keys_do(cpu_ops, queries):
     query, (key, value) = torch.randn(2, 6, queries, 20), torch.randn(2, 2, 2, 150, 20)

@@ -68,4 +68,37 @@ GSL_INLINE void prefetch_row(const T* row, int64_t dim) {
     __builtin_prefetch(reinterpret_cast<const char*>(row) + at);
 }
 
+// A sum of rows, held in N vectors of which the last has `rest` lanes.
+template <class T, int N>
+class RowSum {
+  static constexpr int W = kLanes<T>;
+
+ public:
+  GSL_INLINE RowSum(const T* start, int rest) : rest_(rest) {
+    GSL_UNROLL
+    for (int v = 0; v < N; ++v) sum_[v] = get(start, v);
+  }
+
+  GSL_INLINE Vec<T> get(const T* row, int v) const {
+    return v < N - 1 || rest_ == W ? load(row + v * W) : load_first(row + v * W, rest_);
+  }
+
+  // Adds `weight·term(v)` to each vector v.
+  template <class Vectors>
+  GSL_INLINE void add(T weight, Vectors term) {
+    GSL_UNROLL
+    for (int v = 0; v < N; ++v) sum_[v] = Math::fma(splat(weight), term(v), sum_[v]);
+  }
+
+  GSL_INLINE void put(T* row) const {
+    GSL_UNROLL
+    for (int v = 0; v < N - 1; ++v) store(row + v * W, sum_[v]);
+    store_first(row + (N - 1) * W, sum_[N - 1], rest_);
+  }
+
+ private:
+  int rest_;
+  Vec<T> sum_[N];
+};
+
 }  // namespace gsl::cpu::GSL_ISA

@@ -43,28 +43,18 @@ class EdgeAdder {
   // the compiler knows that no store changes it.
   template <int N>
   __attribute__((noinline)) static void add_narrow(const EdgeAdder a, const Edge* edge, int count) {
-    const int rest = a.dim_ - (N - 1) * W;
-    const auto get = [=](const T* row, int v) __attribute__((always_inline)) {
-      return v < N - 1 || rest == W ? load(row + v * W) : load_first(row + v * W, rest);
-    };
     for (const Edge* end = edge + count; edge < end;) {
       const int64_t output = edge->*a.to_, at = output * a.dim_;
-      Vec<T> sum[N];
-      GSL_UNROLL
-      for (int v = 0; v < N; ++v) sum[v] = get(a.out_ + at, v);
+      RowSum<T, N> sum(a.out_ + at, a.dim_ - (N - 1) * W);
       do {
         prefetch_row(a.scattered_ + edge[kAhead].col * a.dim_, N * W);
         const T* other = a.source_ + edge->*a.from_ * a.dim_;
-        const Vec<T> w = splat(a.weight_[edge->position]);
-        GSL_UNROLL
-        for (int v = 0; v < N; ++v) {
-          const Vec<T> own = Kind == Term::kCopy ? w : get(a.target_ + at, v);
-          sum[v] = Math::fma(w, edge_term<Kind, Math>(own, get(other, v)), sum[v]);
-        }
+        sum.add(a.weight_[edge->position], [&](int v) __attribute__((always_inline)) {
+          const Vec<T> own = Kind == Term::kCopy ? Vec<T>{} : sum.get(a.target_ + at, v);
+          return edge_term<Kind, Math>(own, sum.get(other, v));
+        });
       } while (++edge < end && edge->*a.to_ == output);
-      GSL_UNROLL
-      for (int v = 0; v < N - 1; ++v) store(a.out_ + at + v * W, sum[v]);
-      store_first(a.out_ + at + (N - 1) * W, sum[N - 1], rest);
+      sum.put(a.out_ + at);
     }
   }
 

@@ -21,7 +21,7 @@ class FloatScreen final : public ExactScorer<double> {
       longest_query_ = narrow(job.query, job.heads * job.queries, runtime, queries_);
       inner.query = queries_.data();
     }
-    inner.query_bias = inner.row_scale = inner.weights = nullptr;
+    inner.query_bias = inner.row_scale = inner.value = inner.weights = nullptr;
     inner.routes = nullptr;
     inner.scale = inner.slope = 1;
     inner.values = values_.reserve(job.heads * job.queries * keep);

@@ -18,6 +18,7 @@ void select(const SelectJob& job, const Runtime& runtime) {
   const int64_t entries = job.heads * job.queries * job.k;
   prefer_huge_pages(job.indices, entries * sizeof(int64_t));
   for (void* out : {job.values, job.weights}) prefer_huge_pages(out, entries * sizeof(T));
+  prefer_huge_pages(job.out, job.heads * job.queries * job.value_dim * sizeof(T));
 
   if (job.sparse_key.ptr) return walk_postings<T>(job, runtime);
   if (job.pair == Pair::kNone && !job.mask && !job.groups) return rank_keys_once<T>(job, runtime);

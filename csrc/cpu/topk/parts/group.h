@@ -3,7 +3,7 @@
 
 #include "cpu/api.h"
 #include "cpu/simd/pairs.h"
-#include "cpu/topk/parts/entry.h"
+#include "cpu/topk/parts/values.h"
 
 namespace gsl::cpu::GSL_ISA {
 
@@ -90,7 +90,7 @@ struct Group {
     pack_panel(rows, dim, panel);
   }
 
-  // Turns `job.k` slots of ranks, best first, into values, indices and weights. Overwrites `slots`.
+  // Turns `job.k` slots of ranks, best first, into the job's results. Overwrites `slots`.
   void write(const SelectJob& job, Slot<T>* slots) const {
     const int64_t k = job.k;
     const Vec<T> u = gather(job, job.query_bias, 0), factor = scale(job),
@@ -99,16 +99,28 @@ struct Group {
       const Vec<T> value = final_value(slots[r].score, u, factor, T(job.slope), job.float_mask());
       slots[r].score = slots[r].index < 0 ? lowest : value;
     }
-    write_rows(job, job.indices, [&](int64_t r) { return slots[r].index; });
-    write_rows(job, static_cast<T*>(job.values), [&](int64_t r) { return slots[r].score; });
-    if (!job.weights) return;
+    if (!job.value) {
+      write_rows(job, job.indices, [&](int64_t r) { return slots[r].index; });
+      write_rows(job, static_cast<T*>(job.values), [&](int64_t r) { return slots[r].score; });
+      if (!job.weights) return;
+    }
 
     const Vec<T> zero{}, top = slots[0].score == lowest ? zero : slots[0].score;
     Vec<T> total{};
     for (int64_t r = 0; r < k; ++r) total += slots[r].score = exp_lanes(slots[r].score - top);
     const Vec<T> inverse = total == zero ? zero : 1 / total;
-    write_rows(job, static_cast<T*>(job.weights),
-               [&](int64_t r) { return slots[r].index < 0 ? zero : slots[r].score * inverse; });
+    for (int64_t r = 0; r < k; ++r)
+      slots[r].score = slots[r].index < 0 ? zero : slots[r].score * inverse;
+    if (!job.value) {
+      return write_rows(job, static_cast<T*>(job.weights),
+                        [&](int64_t r) { return slots[r].score; });
+    }
+    const int64_t dim = job.value_dim;
+    T* out[W];
+    for (int lane = 0; lane < W; ++lane)
+      out[lane] = static_cast<T*>(job.out) + flat(job, lane) * dim;
+    const T* value = static_cast<const T*>(job.value) + job.key_head(head) * job.keys * dim;
+    sum_values(slots, k, size, value, dim, out);
   }
 
  private:
