@@ -1,7 +1,8 @@
-"""Point clouds and rows of few features, beside SciPy's cKDTree, FAISS and torch."""
+"""Point clouds and rows of few features, beside SciPy's cKDTree, fpsample, FAISS and torch."""
 
 from functools import partial
-from math import gamma, inf, nan, pi
+from math import ceil, gamma, inf, nan, pi
+from timeit import repeat
 
 import pytest
 import torch
@@ -70,6 +71,67 @@ def test_radius_listed(measure, pytestconfig, case, name):
         "sparse_distance_matrix": partial(_distance_matrix, apart, r),
     }
     measure(calls[name], "radius listed", f"{label}, {neighbours} neighbours", name)
+
+
+RADIUS_GRAPHS = [  # points, d, neighbours, graphs, max_num_neighbors
+    (100_000, 3, 16, 1, 32),
+    (100_000, 2, 6, 1, 32),
+    (100_000, 3, 50, 1, 32),
+    (100_000, 3, 50, 1, None),
+    (30_000, 6, 16, 1, 32),
+    (1024, 3, 16, 32, 32),
+    (1024, 3, 50, 32, 32),
+    (20, 3, 6, 4096, 32),
+]
+
+
+@pytest.mark.parametrize("name", [OURS, "query_pairs", "query"])
+@pytest.mark.parametrize("case", RADIUS_GRAPHS, ids=str)
+def test_radius_graph(measure, pytestconfig, case, name):
+    n, d, neighbours, graphs, limit = case
+    x, batch, apart, label = _cloud(pytestconfig, n, d, graphs)
+    r, points = _radius(len(x) / graphs, d, neighbours), apart.numpy()
+    options = {"distance_upper_bound": r, "workers": torch.get_num_threads()}
+    calls = {
+        OURS: partial(gk.radius_graph, x, r, batch, max_num_neighbors=limit),
+        "query_pairs": partial(_pairs, apart, r),
+        "query": lambda: cKDTree(points).query(points, (limit or 2 * neighbours) + 1, **options),
+    }
+    label += f", {neighbours} neighbours, {f'at most {limit}' if limit else 'no limit'}"
+    measure(calls[name], "radius_graph", label, name)
+
+
+FPS = [  # points, d, ratio, graphs
+    (100_000, 3, 0.5, 1),
+    (100_000, 3, 0.1, 1),
+    (100_000, 3, 0.01, 1),
+    (100_000, 2, 0.25, 1),
+    (20_000, 6, 0.25, 1),
+    (1024, 3, 0.5, 32),
+    (1024, 3, 0.25, 32),
+    (1024, 3, 0.5, 1),
+]
+
+
+@pytest.mark.parametrize("name", [OURS, "fpsample"])
+@pytest.mark.parametrize("case", FPS, ids=str)
+def test_fps(measure, pytestconfig, case, name):
+    n, d, ratio, graphs = case
+    x, batch, _, label = _cloud(pytestconfig, n, d, graphs)
+    call = partial(gk.fps, x, batch, ratio)
+    if name != OURS:
+        sample = pytest.importorskip("fpsample").bucket_fps_kdline_sampling
+        clouds = x.view(graphs, -1, d).numpy()
+        count = ceil(ratio * clouds.shape[1])
+
+        def with_height(height, clouds=clouds):
+            return [sample(cloud, count, height) for cloud in clouds]
+
+        def seconds(height):
+            return min(repeat(partial(with_height, height, clouds[:4]), number=1, repeat=2))
+
+        call = partial(with_height, min(range(2, 6) if n < 2000 else range(5, 9), key=seconds))
+    measure(call, "fps", f"{label}, ratio {ratio}", name)
 
 
 def _scipy_product(x, r, values):

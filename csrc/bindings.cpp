@@ -45,6 +45,7 @@ PYBIND11_MODULE(_gsl_kernels, module) {
   bind(module, "select", &Kernels::select);
   bind(module, "within", &Kernels::within);
   bind(module, "gather_lists", &Kernels::gather_lists);
+  bind(module, "farthest_points", &Kernels::farthest_points);
   bind(module, "edge_pairs", &Kernels::edge_pairs);
   bind(module, "edge_sum", &Kernels::edge_sum);
   bind(module, "unit_rows", &Kernels::unit_rows);

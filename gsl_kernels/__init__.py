@@ -7,8 +7,10 @@ from .backends import available_backends
 from .graph import Graph, evaluate
 from .integrations.multihead import TopKMultiheadAttention
 from .ops.attention import SparseTopKAttention, topk_attention
+from .ops.fps import fps
 from .ops.gram import gram_graph
-from .ops.knn import knn, knn_graph
+from .ops.knn import knn, knn_graph, nearest
+from .ops.radius import radius, radius_graph
 from .ops.sampling import lowest_degree_nodes, sample_sizes
 from .ops.score_graph import score_graph
 from .ops.threshold import threshold_graph
@@ -29,10 +31,14 @@ __all__ = [
     "distributed",
     "edge_scores",
     "evaluate",
+    "fps",
     "gram_graph",
     "knn",
     "knn_graph",
     "lowest_degree_nodes",
+    "nearest",
+    "radius",
+    "radius_graph",
     "sample_sizes",
     "score_graph",
     "scores",

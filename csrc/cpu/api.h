@@ -71,7 +71,7 @@ struct SelectJob {
   int64_t key_head(int64_t head) const { return head / (heads / key_heads); }
 };
 
-// A list of ascending keys and their scores for each query. The lists lie in any order.
+// A list of keys, and perhaps their scores, for each query. The lists lie in any order.
 struct Lists {
   int64_t* starts;  // [queries]
   int32_t* keys;
@@ -79,7 +79,8 @@ struct Lists {
   GSL_FIELDS(starts, keys, scores)
 };
 
-// Counts and lists the keys whose l2 score is above their query's level, or is NaN.
+// Counts and lists the keys whose l2 score is above their query's level, or is NaN, in ascending
+// order. With a `limit`, points are finite and only the nearest count: best first, with no scores.
 struct WithinJob {
   Dtype dtype;
   int64_t queries, keys, dim;
@@ -87,13 +88,13 @@ struct WithinJob {
   const void* key;       // [keys, dim]
   const void* level;     // [queries]
   const int64_t* spans;  // as in SelectJob; the keys of two queries are the same or disjoint
-  int64_t exclude_self;
+  int64_t exclude_self, limit;
   double most_work;  // in keys scored for a query: if a probe finds more, nothing is written
   int64_t room;      // in `lists`, which are complete only if the counts add up to no more
   int64_t* counts;   // [queries]
   Lists lists;
-  GSL_FIELDS(dtype, queries, keys, dim, query, key, level, spans, exclude_self, most_work, room,
-             counts, lists)
+  GSL_FIELDS(dtype, queries, keys, dim, query, key, level, spans, exclude_self, limit, most_work,
+             room, counts, lists)
 };
 
 // Copies lists to edges, in the order of the queries.
@@ -105,6 +106,15 @@ struct GatherListsJob {
   int64_t *row, *col;
   void* values;
   GSL_FIELDS(dtype, queries, first_row, lists, ptr, row, col, values)
+};
+
+struct FarthestJob {
+  Dtype dtype;
+  int64_t clouds, dim;
+  const void* points;
+  const int64_t *ptr, *out_ptr, *start;
+  int64_t* out;
+  GSL_FIELDS(dtype, clouds, dim, points, ptr, out_ptr, start, out)
 };
 
 // The three jobs of a search by cells. gsl_kernels/backends/cells/ explains and plans it.
@@ -251,6 +261,7 @@ struct Kernels {
   void (*select)(const SelectJob&, const Runtime&);
   void (*within)(const WithinJob&, const Runtime&);
   void (*gather_lists)(const GatherListsJob&, const Runtime&);
+  void (*farthest_points)(const FarthestJob&, const Runtime&);
   void (*edge_pairs)(const EdgePairsJob&, const Runtime&);
   void (*edge_sum)(const EdgeSumJob&, const Runtime&);
   void (*unit_rows)(const UnitRowsJob&, const Runtime&);

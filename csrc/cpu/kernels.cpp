@@ -7,6 +7,7 @@
 #include "cpu/edges/sum.h"
 #include "cpu/formula/sweep.h"
 #include "cpu/topk/select.h"
+#include "cpu/tree/farthest.h"
 #include "cpu/tree/within.h"
 #include "cpu/unit_rows.h"
 
@@ -22,6 +23,7 @@ extern "C" const Kernels GSL_KERNELS{
     by_dtype<SelectJob, select<float>, select<double>>,
     by_dtype<WithinJob, within<float>, within<double>>,
     by_dtype<GatherListsJob, gather_lists<float>, gather_lists<double>>,
+    by_dtype<FarthestJob, farthest_points<float>, farthest_points<double>>,
     by_dtype<EdgePairsJob, edge_pairs<float>, edge_pairs<double>>,
     by_dtype<EdgeSumJob, edge_sum<float>, edge_sum<double>>,
     by_dtype<UnitRowsJob, unit_rows<float>, unit_rows<double>>,

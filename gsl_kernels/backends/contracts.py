@@ -131,6 +131,20 @@ class SweepJob(NamedTuple):
     reach: Tensor | None  # [2, n]: a row adds nothing to an output outside these columns
 
 
+class FarthestJob(NamedTuple):
+    """Farthest point sampling of each cloud, from its `start`. Tensors are contiguous.
+
+    Each sample is the point, not yet taken, whose nearest sample is farthest; ties go to the lower
+    row. A cloud gives at least one sample, and no more than it has points.
+    """
+
+    points: Tensor  # [n, d], finite and of the accumulator dtype, with d > 0
+    ptr: Tensor  # [clouds + 1]: where each cloud's rows begin
+    out_ptr: Tensor  # [clouds + 1]: where its samples go
+    start: Tensor  # [clouds]: the row of its first sample
+    out: Tensor  # [samples]: rows
+
+
 Selected = tuple[Tensor, Tensor, Tensor | None]
 """What `select` returns: values, indices and softmax weights."""
 
@@ -169,6 +183,9 @@ class Backend(Protocol):
 
     def sweep(self, job: SweepJob) -> None:
         """Fills the job's outputs. `opcodes` defines its steps."""
+
+    def farthest_points(self, job: FarthestJob) -> None:
+        """Fills the job's `out`."""
 
 
 class FusedBackend(Backend, Protocol):

@@ -6,16 +6,20 @@ extension refuses a field that is missing, unknown or of the wrong type.
 
 import os
 from collections.abc import Sequence
-from math import inf, prod
-from typing import Any, NamedTuple
+from math import prod
+from typing import Any
 
 import _gsl_kernels as native
 import torch
 from torch import Tensor
 
 from .contracts import Edges, EdgeSumJob, Selected, Selection, SweepJob, mask_layout
+from .cpu_points import Within as Within
+from .cpu_points import farthest_points as farthest_points
+from .cpu_points import nearest_within as nearest_within
+from .cpu_points import within as within
 from .cpu_program import step_table
-from .csr import CSR, offsets
+from .csr import CSR
 from .dtypes import accumulator, cast
 
 
@@ -122,50 +126,6 @@ def select_fields(job: Selection, value: Tensor | None = None) -> dict[str, Any]
         "out": out,
         "routes": None,
     }
-
-
-class Within(NamedTuple):
-    """The keys whose l2 score is above their query's level, or is NaN. Only this back end has it.
-
-    All floats are float32, or all float64. No size is zero.
-    """
-
-    query: Tensor  # [n, d]
-    key: Tensor  # [m, d]
-    level: Tensor  # [n]
-    spans: Tensor  # as in `Selection`; the keys of two queries are the same or disjoint
-    exclude_self: bool
-
-
-def within(
-    job: Within, room: int, most_work: float = inf, first_row: int = 0
-) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor] | None] | None:
-    """How many keys each query keeps; and if `room` holds them all, their rows, columns and scores.
-
-    Edges are sorted by row, which counts from `first_row`, and then by column. The whole result is
-    None if a sample shows that the search would score over `most_work` keys for a query.
-    """
-    (queries, dim), dtype, threads = job.query.shape, job.query.dtype, torch.get_num_threads()
-    counts = job.spans.new_full((queries,), -1)
-    lists = {
-        "starts": torch.empty_like(counts),
-        "keys": counts.new_empty(room, dtype=torch.int32),
-        "scores": job.key.new_empty(room),
-    }
-    common = {"dtype": dtype, "queries": queries, "lists": lists}
-    arrays = {name: getattr(job, name).contiguous() for name in ("query", "key", "level", "spans")}
-    sizes = {"keys": len(job.key), "dim": dim, "room": room, "most_work": most_work}
-    fields = common | arrays | sizes | {"exclude_self": job.exclude_self, "counts": counts}
-    native.within(fields, threads)
-    if int(counts[0]) < 0:
-        return None
-    ptr = offsets(counts)
-    if (edges := int(ptr[-1])) > room:
-        return counts, None
-    row, col, values = ptr.new_empty(edges), ptr.new_empty(edges), job.key.new_empty(edges)
-    out = {"first_row": first_row, "ptr": ptr, "row": row, "col": col, "values": values}
-    native.gather_lists(common | out, threads)
-    return counts, (row, col, values)
 
 
 def edge_pairs(

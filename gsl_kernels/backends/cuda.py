@@ -14,7 +14,7 @@ from torch import Tensor
 from . import triton
 from .contracts import Attended, GradientJob, Selected, Selection, heads, mean_span
 from .dtypes import cast
-from .triton import edge_pairs, edge_sum, key_spans, sparse_products, sweep
+from .triton import edge_pairs, edge_sum, farthest_points, key_spans, sparse_products, sweep
 from .triton.job import Job
 from .triton.operands import EXTRA, bytes_per_slot, prepare_keys, prepare_queries
 from .triton.routes import route_of
@@ -22,7 +22,8 @@ from .triton.screen import can_screen
 from .triton.spans import with_spans
 from .triton.tuning import tuning_for
 
-__all__ = ["edge_pairs", "edge_sum", "key_spans", "sparse_products", "sweep"]  # Triton's, unchanged
+# These are Triton's, unchanged.
+__all__ = ["edge_pairs", "edge_sum", "farthest_points", "key_spans", "sparse_products", "sweep"]
 
 # The kernels refuse a job that breaks these limits.
 MAX_KEPT = 64

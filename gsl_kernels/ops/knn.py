@@ -1,4 +1,4 @@
-"""`knn` and `knn_graph`, with PyG's signatures and edge directions."""
+"""`knn`, `knn_graph` and `nearest`, with PyG's signatures and edge directions."""
 
 from functools import partial
 from typing import Any
@@ -7,25 +7,10 @@ import torch
 from torch import Tensor
 
 from ..primitives import checks
-from ..primitives.registration import can_wait_for, known_finite, operator
+from ..primitives.indices import check_batch
+from ..primitives.registration import can_wait_for, operator
+from .clouds import Clouds, as_batch, as_clouds, as_points, finite_clouds, is_query_first
 from .topk import topk
-
-
-def _points(name: str, x: Tensor, device: torch.device | None = None) -> Tensor:
-    checks.check_tensor(name, x, (*checks.FLOATS, *checks.INTEGERS, torch.uint8), device)
-    if x.dim() not in (1, 2):
-        raise ValueError(f"{name} must have shape [points, features], got {list(x.shape)}")
-    x = x.detach() if x.is_floating_point() else x.double()
-    return x if x.dim() == 2 else x[:, None]
-
-
-def _batch(name: str, batch: Tensor | None, x: Tensor) -> Tensor | None:
-    if batch is None:
-        return None
-    checks.check_tensor(name, batch, checks.INTEGERS)
-    batch = batch.to(x.device)
-    checks.check_vector(name, batch, checks.INTEGERS, x.device, x.shape[0])
-    return batch
 
 
 def _like_edges(
@@ -58,29 +43,24 @@ def knn_edges(
     `topk` ranks NaN first, so that it shows in the scores. Here no scores are returned, and a NaN
     point would take every edge unseen.
     """
-    readable, rows, columns = can_wait_for(key), None, None
-    if readable and not (known_finite(key) and (query is key or known_finite(query))):
-        rows, columns = (x.isfinite().all(1).nonzero().squeeze(1) for x in (query, key))
-        query, key = query[rows], key[columns]
-        if batch is not None and key_batch is not None:
-            batch, key_batch = batch[rows], key_batch[columns]
+    (query, key, batch, key_batch), kept = finite_clouds(Clouds(query, key, batch, key_batch))
     found = topk(
         *(query, key, k, score),
-        attn_mask=None if readable else key.isfinite().all(1),
+        attn_mask=None if can_wait_for(key) else key.isfinite().all(1),
         batch=batch,
         key_batch=key_batch,
         exclude_self=exclude_self,
         recall=recall,
         backend=backend,
     ).indices
-    own = torch.arange(len(query), device=key.device) if rows is None else rows
+    own = torch.arange(len(query), device=key.device) if kept is None else kept[0]
     edges = found.new_empty(2, found.numel())
     queries, keys = edges[1 - query_first], edges[int(query_first)]
     queries.view_as(found).copy_(own[:, None])
-    if columns is None:
+    if kept is None:
         keys.copy_(found.flatten())
     else:
-        torch.take(columns, found.flatten(), out=keys)
+        torch.take(kept[1], found.flatten(), out=keys)
     if (batch is not None or len(key) <= k) and bool((found[:, -1:] < 0).any()):
         return edges.index_select(1, (found.flatten() >= 0).nonzero().squeeze(1))  # drop padding
     return edges
@@ -101,18 +81,7 @@ def nearest_edges(
 ) -> Tensor:
     """`[2, edges]` from `knn`'s arguments: row 0 indexes `x`, or `y` under `query_first`."""
     k = checks.check_count("k", k, 1)
-    key = _points("x", x)
-    query = key if y is x else _points("y", y, key.device)
-    if query.shape[1] != key.shape[1]:
-        raise ValueError(f"y must have the {key.shape[1]} features of x, got {query.shape[1]}")
-    if query.dtype != key.dtype:
-        dtype = torch.promote_types(query.dtype, key.dtype)
-        query, key = query.to(dtype), key.to(dtype)
-    batch_x, batch_y = _batch("batch_x", batch_x, key), _batch("batch_y", batch_y, query)
-    if batch_x is None or batch_y is None:
-        if any(batch is not None and bool(batch.any()) for batch in (batch_x, batch_y)):
-            raise ValueError("give both batch_x and batch_y when there is more than one graph")
-        batch_x = batch_y = None
+    query, key, batch_y, batch_x = as_clouds(x, y, batch_x, batch_y)
     score = "cosine" if cosine else "l2"
     options = exclude_self, score, query_first, backend, checks.check_recall(recall)
     return knn_edges(query, key, k, batch_y, batch_x, *options)
@@ -205,8 +174,61 @@ def knn_graph(
         tensor([[1, 0, 1, 2],
                 [0, 1, 2, 3]])
     """
-    checks.check_choice("flow", flow, ("source_to_target", "target_to_source"))
-    x = _points("x", x)
-    batch, swapped = _batch("batch", batch, x), flow == "target_to_source"
+    x = as_points("x", x)
+    batch, swapped = as_batch("batch", batch, x), is_query_first(flow)
     search = partial(nearest_edges, cosine=cosine, exclude_self=not loop, query_first=swapped)
     return search(x, x, k, batch, batch, recall=recall, backend=backend)
+
+
+def _like_rows(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape[0], dtype=torch.int64)
+
+
+@operator(_like_rows)
+def nearest_rows(
+    x: Tensor, y: Tensor, batch_x: Tensor | None, batch_y: Tensor | None, backend: str
+) -> Tensor:
+    """`nearest`, on checked points and with both batches or neither."""
+    if len(x) and not len(y):
+        raise ValueError("y must have a point to be nearest to, but is empty")
+    if batch_x is not None and batch_y is not None and can_wait_for(x):
+        check_batch("batch_x", batch_x)
+        check_batch("batch_y", batch_y)
+        graphs = batch_x.unique_consecutive()
+        if len(missing := graphs[~torch.isin(graphs, batch_y.unique_consecutive())]):
+            raise ValueError(f"batch_y must have each id of batch_x, but lacks {int(missing[0])}")
+    rows, found = knn_edges(x, y, 1, batch_x, batch_y, False, "l2", True, backend, 1.0)
+    return found.new_full((len(x),), -1).index_copy_(0, rows, found)
+
+
+def nearest(
+    x: Tensor,
+    y: Tensor,
+    batch_x: Tensor | None = None,
+    batch_y: Tensor | None = None,
+    *,
+    backend: str = "auto",
+) -> Tensor:
+    """For each point of `x`, its nearest point of `y`. The roles are the reverse of `knn`'s.
+
+    A point with a NaN or infinite coordinate has no nearest point, and is no point's nearest.
+
+    Args:
+        x: `[n, d]`, the points to assign.
+        y: `[m, d]`, the centres. Each graph that has points must have one.
+        batch_x: `[n]`, the sorted graph id of each point of `x`. No pair crosses graphs.
+        batch_y: `[m]`, the same for `y`.
+        backend: "auto", or a name from `available_backends()`.
+
+    Returns:
+        `[n]`: rows of `y`, with ties to the lower index. It is -1 for a point that is not finite,
+        or whose graph has no finite centre.
+
+    Examples:
+        >>> import torch
+        >>> import gsl_kernels as gk
+        >>> gk.nearest(torch.tensor([[0.0], [1.0], [4.0], [7.0]]), torch.tensor([[6.0], [0.0]]))
+        tensor([1, 1, 0, 0])
+    """
+    y, x, batch_y, batch_x = as_clouds(x, y, batch_x, batch_y)
+    return nearest_rows(x, y, batch_x, batch_y, backend)

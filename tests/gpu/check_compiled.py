@@ -25,7 +25,14 @@ from gpu import stand_in, tunings
 from gpu.ahead_of_time import compiling, dump
 from gpu.programs import NAMES, Programs, bag_of_words
 from gsl_kernels.backends import triton as backend
-from gsl_kernels.backends.contracts import Edges, EdgeSumJob, GradientJob, Selection, SpansJob
+from gsl_kernels.backends.contracts import (
+    Edges,
+    EdgeSumJob,
+    FarthestJob,
+    GradientJob,
+    Selection,
+    SpansJob,
+)
 from gsl_kernels.backends.triton import tuning
 
 assert not backend.runs_on_host(), "set TRITON_INTERPRET=0"
@@ -101,6 +108,12 @@ def sparse_features():
         backend.sparse_products(x, x, index, index, weight)
 
 
+def farthest_points():
+    ptr, start = meta(33, dtype=torch.int64), meta(32, dtype=torch.int64)
+    for dtype in (torch.float32, torch.float64):
+        backend.farthest_points(FarthestJob(meta(32_768, 3, dtype=dtype), ptr, ptr, start, start))
+
+
 def learned_graphs():
     """One pass, and its backward pass, as long as IDGL's: two graphs and all the regularisers."""
     # On the CPU: a registered op would not call a back end for meta tensors.
@@ -140,6 +153,7 @@ CASES = {
     "double threshold": functools.partial(sweeps, "thresholded", dtype=torch.float64),
     "learned graphs": learned_graphs,
     "sparse features": sparse_features,
+    "farthest points": farthest_points,
 }
 
 

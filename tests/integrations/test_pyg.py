@@ -46,7 +46,10 @@ def test_importing_the_package_imports_no_host_library():
     assert not {"torch_geometric", "transformers", "triton"} & set(loaded)
 
 
-@pytest.mark.parametrize("ours", [gk.knn, gk.knn_graph, DynamicEdgeConv, KNNGraph])
+SEARCHES = gk.knn, gk.knn_graph, gk.radius, gk.radius_graph, gk.nearest, gk.fps
+
+
+@pytest.mark.parametrize("ours", [*SEARCHES, DynamicEdgeConv, KNNGraph])
 def test_signatures_are_pygs(ours):
     host = torch_geometric.transforms if ours is KNNGraph else torch_geometric.nn
 

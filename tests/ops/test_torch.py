@@ -56,6 +56,8 @@ def test_opcheck_of_every_op():
         (gk.threshold_graph(x, x, 0.0, store=False) @ x.flatten(0, 1)).sum().backward()
         (gk.threshold_graph(x[0], x[0], -torch.inf) @ x[1]).sum().backward()
         gk.knn_graph(x[0], 3)
+        gk.radius_graph(x[0], 2.0, options["batch"])
+        gk.nearest(x[0], x[1, gk.fps(x[1], options["batch"])])
         gk.topk(x, x, 3, recall=0.9, start=torch.zeros(2, 7, 1).long()).values.sum().backward()
         gk.TopKMultiheadAttention(3, 1, k=2)(*[x[0]] * 3, attn_mask=torch.eye(7).bool())
         sparse = x[0].relu().to_sparse()

@@ -66,13 +66,19 @@ class Nearest {
   }
 
   GSL_INLINE void take(const Vec<T>* ranks, int keys, KeyIds ids, uint32_t lanes) {
+    take(ranks, keys, ids, lanes, [](int) { return ~IntVec<T>{}; });
+  }
+
+  // The same, where only the lanes of `allowed(j)` may take key j.
+  template <class Allowed>
+  GSL_INLINE void take(const Vec<T>* ranks, int keys, KeyIds ids, uint32_t lanes, Allowed allowed) {
     const auto rank = [ranks](int j) -> const Vec<T>& { return ranks[j]; };
+    const auto sees = [&](int j) { return group_.sees(ids.ids[j]) & allowed(j); };
     if (bar_is_loose()) {
       best_.offer(rank, keys, ids, lanes,
-                  [&](int j) { return lane_bits(wants(ranks[j], ids[j]) & group_.sees(ids[j])); });
+                  [&](int j) { return lane_bits(wants(ranks[j], ids[j]) & sees(j)); });
     } else {
-      best_.offer(rank, keys, ids, lanes,
-                  [&](int j) { return lane_bits(group_.sees(ids.ids[j])); });
+      best_.offer(rank, keys, ids, lanes, [&](int j) { return lane_bits(sees(j)); });
     }
     kth_ = best_[k_ - 1];
     any_nan_ = lane_bits(kth_is_nan());

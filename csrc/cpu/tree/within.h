@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cpu/tree/kd_trees.h"
+#include "cpu/tree/nearest_above.h"
 
 namespace gsl::cpu::GSL_ISA {
 
@@ -15,11 +16,14 @@ class AboveLevel {
  public:
   static constexpr bool kNearestFirst = false;
 
-  void reset(const Group<T>& group, Vec<T> level) {
+  // Returns the work done.
+  int64_t find(const WithinJob&, const KdTrees<T>& trees, int64_t tree, const Group<T>& group,
+               const Vec<T>* panel, Vec<T> level) {
     group_ = &group;
     level_ = level;
     counts_ = IntVec<T>{};
     size_ = 0;
+    return trees.walk(tree, group, panel, *this);
   }
 
   GSL_INLINE IntVec<T> wants(Vec<T> score, int32_t) const { return ~(score <= level_); }
@@ -49,14 +53,16 @@ class AboveLevel {
 
   int64_t count(int lane) const { return counts_[lane]; }
 
-  // Writes each lane's keys, which are below `keys`, in ascending order from `starts[lane]`. It
-  // goes lane by lane through 64 keys at a time: a loop over one key's lanes would be mispredicted.
-  void write(int64_t keys, const int64_t* starts, int32_t* to_keys, T* to_scores) {
+  // Writes each lane's keys in ascending order from `starts[lane]`. It goes lane by lane through 64
+  // keys at a time: a loop over one key's lanes would be mispredicted.
+  void write(const WithinJob& job, const int64_t* starts) {
+    int32_t* to_keys = job.lists.keys;
+    T* to_scores = static_cast<T*>(job.lists.scores);
     int64_t next[kLanes<T>];
     std::copy_n(starts, group_->size, next);
     constexpr int kAtOnce = 64, kStep = kLanes<int32_t>;
     const Vec<T>* scores = scores_.data();
-    const uint64_t* entries = sort(keys);
+    const uint64_t* entries = sort(job.keys);
     for (int64_t left = size_; left > 0; left -= kAtOnce, entries += kAtOnce) {
       const int count = std::min<int64_t>(left, kAtOnce);
       int32_t lanes[kAtOnce] = {};
@@ -129,8 +135,8 @@ inline SelectJob pairs_of(const WithinJob& job) {
   return pairs;
 }
 
-template <class T>
-void within(const WithinJob& job, const Runtime& runtime) {
+template <class T, class Search>
+void list_keys(const WithinJob& job, const Runtime& runtime) {
   constexpr int W = kLanes<T>;
   const SelectJob pairs = pairs_of(job);
   const Graphs graphs(pairs);
@@ -141,12 +147,12 @@ void within(const WithinJob& job, const Runtime& runtime) {
   prefer_huge_pages(lists.scores, job.room * sizeof(T));
 
   std::atomic<int64_t> used{0};
-  const auto write = [&](const Group<T>& group, AboveLevel<T>& search) {
+  const auto write = [&](const Group<T>& group, Search& search) {
     int64_t total = 0, starts[W];
     for (int lane = 0; lane < group.size; ++lane) total += search.count(lane);
     int64_t end = used.fetch_add(total);
     for (int lane = 0; lane < group.size; end += search.count(lane++)) starts[lane] = end;
-    if (end <= job.room) search.write(job.keys, starts, lists.keys, static_cast<T*>(lists.scores));
+    if (end <= job.room) search.write(job, starts);
     // These scattered writes come last, so that the next walk hides their cache misses.
     for (int lane = 0; lane < group.size; ++lane) {
       job.counts[group.query[lane]] = search.count(lane);
@@ -156,7 +162,7 @@ void within(const WithinJob& job, const Runtime& runtime) {
 
   struct alignas(64) Scratch {
     Buffer<Vec<T>> panel;
-    AboveLevel<T> search;
+    Search search;
   };
   std::vector<Scratch> scratch(runtime.threads);
   bool probing = true;
@@ -167,15 +173,20 @@ void within(const WithinJob& job, const Runtime& runtime) {
       Group<T> group;
       group.load(pairs, task.queries.part(at, W));
       trees.scorer().pack(group, panel.reserve(job.dim));
-      search.reset(group, group.gather(pairs, job.level, 0));
-      work += trees.walk(task.tree, group, panel.data(), search);
+      const Vec<T> level = group.gather(pairs, job.level, 0);
+      work += search.find(job, trees, task.tree, group, panel.data(), level);
       if (!probing) write(group, search);
     }
     return work;
   };
-  if (trees.probe(run) > job.most_work) return;
+  if (std::isfinite(job.most_work) && trees.probe(run) > job.most_work) return;
   probing = false;
   trees.for_each_task(run);
+}
+
+template <class T>
+void within(const WithinJob& job, const Runtime& runtime) {
+  (job.limit ? list_keys<T, NearestAboveLevel<T>> : list_keys<T, AboveLevel<T>>)(job, runtime);
 }
 
 template <class T>
@@ -188,11 +199,12 @@ void gather_lists(const GatherListsJob& job, const Runtime& runtime) {
   prefer_huge_pages(values, edges * sizeof(T));
   parallel_each(runtime, job.queries, 20 + 2.0 * edges / job.queries, [&](int64_t i) {
     const int64_t later = lists.starts[std::min(i + 8, job.queries - 1)];
-    __builtin_prefetch(lists.keys + later), __builtin_prefetch(scores + later);
+    __builtin_prefetch(lists.keys + later);
+    if (values) __builtin_prefetch(scores + later);
     const int64_t from = lists.starts[i], to = job.ptr[i], count = job.ptr[i + 1] - to;
     std::fill_n(job.row + to, count, job.first_row + i);
     std::copy_n(lists.keys + from, count, job.col + to);
-    std::copy_n(scores + from, count, values + to);
+    if (values) std::copy_n(scores + from, count, values + to);
   });
 }
 

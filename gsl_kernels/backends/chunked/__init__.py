@@ -9,10 +9,19 @@ from torch import Tensor
 from ..contracts import Edges, EdgeSumJob, Selected, Selection, heads
 from ..dtypes import accumulator
 from ..weights import final_scores, with_weights
+from .farthest import farthest_points
 from .formula import sparse_dot, sparse_products, sweep
 from .terms import CHUNK, TERMS, pair_values
 
-__all__ = ["describe", "edge_pairs", "edge_sum", "select", "sparse_products", "sweep"]
+__all__ = [
+    "describe",
+    "edge_pairs",
+    "edge_sum",
+    "farthest_points",
+    "select",
+    "sparse_products",
+    "sweep",
+]
 
 
 def describe() -> str:

@@ -8,6 +8,7 @@ from ..contracts import Attended, Selected, Selection
 from .additive import rank_keys_once
 from .csr import sparse_products
 from .edges import edge_pairs, edge_sum
+from .farthest import farthest_points
 from .formula.sweep import sweep
 from .gradients import select_gradients
 from .job import Job
@@ -22,6 +23,7 @@ __all__ = [
     "attend",
     "edge_pairs",
     "edge_sum",
+    "farthest_points",
     "key_spans",
     "runs_on_host",
     "select",
