@@ -1,4 +1,4 @@
-"""PyG's nearest-neighbour layer and transform, with no need of pyg-lib."""
+"""PyG's nearest-neighbour searches, layer and transform, with no need of pyg-lib."""
 
 from collections.abc import Callable
 from math import nan
@@ -14,8 +14,9 @@ from torch_geometric.typing import OptTensor, PairOptTensor, PairTensor
 from ..ops.knn import knn, knn_graph, nearest_edges
 from ..primitives.checks import check_count
 from .edge_messages import edge_messages, has_hooks
+from .pyg_hooks import enable
 
-__all__ = ["DynamicEdgeConv", "KNNGraph", "knn", "knn_graph"]
+__all__ = ["DynamicEdgeConv", "KNNGraph", "enable", "knn", "knn_graph"]
 
 # `amax` is the faster forward, but its backward pass takes four times as long as that of `max`.
 _REDUCTIONS: dict[type, Callable[[Tensor, int], Tensor]] = {
