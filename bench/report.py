@@ -141,10 +141,12 @@ def main(path: str) -> None:
     tables, info = read(results), results["machine_info"]
     parts, peak = {"machine": machine(info)}, info["gsl"]["peaks"]["float32"]
     for name, cases in tables.items():
-        wide = name in ("attention", "scaling", "threshold", "ties")
+        wide = name in ("attention", "scaling", "threshold", "ties", "radius listed")
         parts[name] = beside_all(cases) if wide else beside_fastest(cases, peak)
     if "threshold" in tables:
         fill(DOCS / "graphs.md", parts.__getitem__)
+    if "radius listed" in tables:
+        fill(DOCS / "points.md", parts.__getitem__)
     if "attention" in tables:
         eighth = both_directions(tables["an eighth, forward"], tables["an eighth, both ways"])
         parts |= {"summary": summary(tables), "an eighth": eighth}

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends import resolve
+from ..backends import cells, resolve
 from ..backends.contracts import Edges, EdgeSumJob, Selection
 from ..backends.dtypes import cast
 from .edges import aggregate, edge_pairs
@@ -34,7 +34,7 @@ def attention_output(job: Selection, value: Tensor, dtype: torch.dtype, backend:
         kernels: Any = resolve(backend, value.device)
         # Keys and values may broadcast differently, and `edge_sum` rounds one feature its own way.
         (*rows, width), (*key_rows, _) = value.shape, job.key.shape
-        fits = rows == key_rows and width > 1 and not is_empty(job)
+        fits = rows == key_rows and width > 1 and not is_empty(job) and not cells.serves(job)
         if fits and hasattr(kernels, "attention_output"):
             return cast(kernels.attention_output(checked_job(job), value), dtype)
     return run_attention(job, value, dtype, backend)[0]

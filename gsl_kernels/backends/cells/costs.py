@@ -42,8 +42,7 @@ def serves(job: Selection) -> bool:
 
 def budget(job: Selection) -> float:
     """What a plan may cost, beyond filling its lists, and still beat the plain search."""
-    halved = job.query is job.key and job.k <= 48
-    plain = len(job.key) * (1.2 + job.key.shape[1] / 60) * (1 if halved else 1.4) + 100 * job.k
+    plain = len(job.key) * (0.8 + job.key.shape[1] / 50) + 300 * job.k
     return 0.9 * plain - 8 * job.k * scored_pair(job)
 
 
