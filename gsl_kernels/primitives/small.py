@@ -19,16 +19,15 @@ def select_small(
     """The first fields of `TopK`, or None if the call is not surely valid, usual and small."""
     if type(query) is not Tensor or type(key) is not Tensor or not is_bare_call((query, key)):
         return None
-    if query.dim() != 2 or query.dtype not in FLOATS:
+    shape = query.shape
+    key_shape = shape if key is query else key.shape
+    if len(shape) != 2 or len(key_shape) != 2 or query.dtype not in FLOATS:
         return None
-    n, m = size = query.shape[0], key.shape[0] if key.dim() == 2 else 0
-    if not (
-        is_usual(query, key, k, score, scale, scope, backend) and k <= m and 0 < n * m <= MOST_PAIRS
-    ):
+    n, m = size = shape[0], key_shape[0]
+    if not (0 < n * m <= MOST_PAIRS and is_usual(query, key, k, score, scale, scope, backend)):
         return None
-    if key is not query and (
-        key.shape[1] != query.shape[1] or key.device != query.device or scope.exclude_self
-    ):
+    unlike = key is not query and (key_shape[1] != shape[1] or key.device != query.device)
+    if unlike or k > m or (scope.exclude_self and n != m):
         return None
     job = Selection(score, query, key, scale=scale or 1.0, exclude_self=scope.exclude_self, k=k)
     values, indices, _ = resolve(backend, query.device).select(job)
