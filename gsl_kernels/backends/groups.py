@@ -25,7 +25,7 @@ def select_by_masks(kernels: Backend, job: Selection) -> Selected:
 
 def _chunk(job: Selection, queries: slice) -> Selection:
     assert job.groups is not None
-    s, m = job.query.shape[-2], job.key.shape[-2]
+    s = job.query.shape[-2]
     places = torch.arange(queries.start, queries.stop, device=job.query.device)
     rows, spans = places, None
     if job.spans is not None:  # the chunk's mask is read at its own rows

@@ -76,7 +76,8 @@ def _check_attention(trial: Trial, shape: tuple[int, ...], dtype: Any, **options
     if "ptr" in options:
         graph = torch.bucketize(keys, options["ptr"], right=True)
         bias = bias.masked_fill(graph != graph[rows, None], -inf)
-    out = reference.topk_attention(inputs[0][..., rows, :], *inputs[1:], 16, attn_mask=bias)
+    query, key, value = inputs
+    out = reference.topk_attention(query[..., rows, :], key, value, 16, attn_mask=bias)
     _agree(got, (out, *torch.autograd.grad(out, inputs, grad[..., rows, :].double())), dtype)
 
 
