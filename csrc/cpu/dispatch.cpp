@@ -3,7 +3,7 @@
 
 namespace gsl::cpu {
 
-// From kernels.cpp. Only those of this machine's architecture exist.
+// From kernels.cpp. Only those that CMakeLists.txt built exist.
 extern "C" const Kernels baseline_kernels, avx2_kernels, avx512_kernels, neon_kernels;
 
 std::vector<const Kernels*> supported_kernels() {
@@ -11,9 +11,11 @@ std::vector<const Kernels*> supported_kernels() {
   return {&neon_kernels};
 #else
   std::vector<const Kernels*> found{&baseline_kernels};
-#if defined(__x86_64__)
+#if defined(GSL_HAS_avx2)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
   found.push_back(&avx2_kernels);
+#endif
+#if defined(GSL_HAS_avx512)
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
     found.push_back(&avx512_kernels);

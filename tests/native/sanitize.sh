@@ -6,6 +6,8 @@ cd "$(dirname "$0")/../.."
 build=$(mktemp -d)
 trap 'rm -rf "$build"' EXIT
 
+GSL_KERNELS_NEWEST_ISA=$(python -P -c "import _gsl_kernels as k; print(k.instruction_sets()[-1])")
+export GSL_KERNELS_NEWEST_ISA
 cmake -S . -B "$build" -GNinja -DGSL_SANITIZE=ON --log-level=WARNING -DCMAKE_CXX_COMPILER=g++ \
   -DCMAKE_LIBRARY_OUTPUT_DIRECTORY="$build/module" -DPython_EXECUTABLE="$(command -v python)" \
   -Dpybind11_DIR="$(python -m pybind11 --cmakedir)"
