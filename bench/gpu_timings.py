@@ -207,6 +207,9 @@ def exercise(file: Path) -> Iterator[Task]:
     def on_threshold(backend: str) -> Any:
         return gk.threshold_graph(x, x, 0.5, "dot", store=False, backend=backend) @ x
 
+    def on_grid(backend: str) -> Any:  # whole numbers, so that every back end sees the same ties
+        return gk.fps((4 * x).round(), ratio=0.2, random_start=False, backend=backend)
+
     paths = {
         "small graphs": ({}, attend(x, 4, ptr=ptr, exclude_self=True)),
         "screen": (eager, attend(x.bfloat16(), 4, is_causal=True, attn_mask=x[:, 0] > -2)),
@@ -216,6 +219,7 @@ def exercise(file: Path) -> Iterator[Task]:
         "large k": (eager, lambda backend: gk.topk(x[:9], x, 130, backend=backend).values),
         "sparse features": ({}, on_sparse),
         "threshold graph": ({}, on_threshold),
+        "farthest points": ({}, on_grid),
     }
 
     def check(backend: str, changes: dict[str, Any], step: Callable[[str], Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`recall=`, `start=` and exact search by bounds, with the size limits lowered to match."""
 
 import _thread
+import signal
 import threading
 from math import inf, nan
 
@@ -315,6 +316,10 @@ def test_ctrl_c_stops_a_search_by_cells(searches, monkeypatch):
 
     monkeypatch.setattr(cpu.native, "neighbours", interrupted)
     monkeypatch.setattr(costs, "cell_size", lambda job: 400)
-    with pytest.raises(KeyboardInterrupt):
-        gk.topk(x, x, 10, "l2", recall=0.999)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            gk.topk(x, x, 10, "l2", recall=0.999)
+    finally:
+        signal.signal(signal.SIGINT, before)
     assert searches and not finished
