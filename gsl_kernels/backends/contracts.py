@@ -230,6 +230,11 @@ def heads(x: Tensor) -> int:
     return 1 if x.dim() == 2 else prod(x.shape[:-2])
 
 
+def whole_spans(rows: Tensor, m: int) -> Tensor:
+    """The `spans` of queries that have these rows, and see all m keys."""
+    return torch.stack((rows, torch.zeros_like(rows), torch.full_like(rows, m)))
+
+
 def mask_layout(mask: Tensor, query: Tensor) -> tuple[Tensor, int, int]:
     """Each head's offset, the row stride and the key stride, to read a mask in place."""
     mask = mask.expand(*query.shape[:-2], -1, -1)

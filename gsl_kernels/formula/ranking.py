@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.contracts import Selection, heads, mask_layout
+from ..backends.contracts import Selection, heads, mask_layout, whole_spans
 from ..backends.dtypes import accumulator, cast
 from . import nodes as f
 from .nodes import Node
@@ -62,8 +62,7 @@ def _eligible(job: Selection, like: Tensor, backend: str) -> tuple[Node, Grid]:
     if not ragged and not exclude_self:
         return f.ONE, grid
     if spans is None:
-        row = torch.arange(s, device=device)
-        spans = torch.stack((row, torch.zeros_like(row), torch.full_like(row, m)))
+        spans = whole_spans(torch.arange(s, device=device), m)
     if blocks != 1:
         spans = (spans[:, None] + m * torch.arange(blocks, device=device)[:, None]).flatten(1)
     (row, first, last), position, keep = spans, torch.arange(shape[1], device=device), f.ONE

@@ -9,9 +9,8 @@ from torch import Tensor
 from ..backends.contracts import heads
 from ..backends.weights import softmax, sparsemax
 from ..graph import Graph, StoredGraph
-from ..primitives import checks
 from ..primitives.indices import checked_index
-from ..primitives.lowering import Scope, align_operands, plan, with_recall
+from ..primitives.lowering import Scope, align_operands, checked_keys, plan, with_recall
 from ..primitives.registration import has_values
 from ..primitives.select import RECALL_UNITS, rescore, run_with_recall
 from ..primitives.small import select_small
@@ -205,8 +204,4 @@ def edge_scores(
     """
     query, key = align_operands(query, key)
     job = plan(query, key, 1, score, scale, Scope(rows=rows), backend).job
-    checks.check_tensor("indices", indices, checks.INTEGERS, query.device)
-    if indices.shape[:-1] != job.query.shape[:-1]:
-        wanted = ", ".join(str(size) for size in job.query.shape[:-1])
-        raise ValueError(f"indices must have shape [{wanted}, k], got {list(indices.shape)}")
-    return rescore(job, checked_index(indices, "indices", -1, key.shape[-2], False), backend)
+    return rescore(job, checked_keys(job, "indices", indices, "k"), backend)

@@ -235,17 +235,22 @@ def _lower_groups(ids: Any, n: int, m: int, rows: Tensor | None, device: torch.d
     return places.where(found, -1).int()
 
 
+def checked_keys(job: Selection, name: str, keys: Tensor, width: str) -> Tensor:
+    """An int64 copy of some keys, or -1, for each of the job's queries. `width` is for messages."""
+    checks.check_tensor(name, keys, INTEGERS, job.query.device)
+    if keys.shape[:-1] != job.query.shape[:-1]:
+        wanted = ", ".join(str(size) for size in job.query.shape[:-1])
+        raise ValueError(f"{name} must have shape [{wanted}, {width}], got {list(keys.shape)}")
+    return checked_index(keys, name, -1, job.key.shape[-2], False)
+
+
 def with_recall(planned: Plan, recall: float | None, start: Tensor | None = None) -> Selection:
     """The plan's job, for which a share `recall` of the best keys will do."""
     job, _, order = planned
     if recall is None and start is None:
         return job
     if start is not None:
-        checks.check_tensor("start", start, INTEGERS, job.query.device)
-        if start.shape[:-1] != job.query.shape[:-1]:
-            wanted = ", ".join(str(size) for size in job.query.shape[:-1])
-            raise ValueError(f"start must have shape [{wanted}, any], got {list(start.shape)}")
-        start = checked_index(start, "start", -1, job.key.shape[-2], False)
+        start = checked_keys(job, "start", start, "any")
         start = start if order is None else start.index_select(-2, order)
     return job._replace(recall=checks.check_recall(recall), start=start)
 

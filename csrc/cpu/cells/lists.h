@@ -84,19 +84,11 @@ class BestLists {
     return bits ? bit_cast<float>(from_ordered<32>(uint32_t(bits >> 31))) : -kInfinity<float>;
   }
 
-  // Inserts with no branch: each place keeps its entry, or takes the lesser of the new one and the
-  // one before it.
+  // Inserts with no branch. An entry that is listed already becomes the empty one.
   static GSL_INLINE void merge(double* list, int64_t length, double entry) {
     Vec<int64_t> listed{};
     for (int64_t i = 0; i < length; i += kPerVector) listed |= load(list + i) == entry;
-    const Entries added = splat(bit_cast<double>(bit_cast<int64_t>(entry) & -!lane_bits(listed)));
-    Entries before = splat(kInfinity<double>);
-    for (int64_t i = 0; i < length; i += kPerVector) {
-      const Entries own = load(list + i);
-      const Entries shifted = shift_in(before, own, std::make_index_sequence<kPerVector>());
-      store(list + i, larger(own, smaller(shifted, added)));
-      before = own;
-    }
+    sink(list, list + length, bit_cast<double>(bit_cast<int64_t>(entry) & -!lane_bits(listed)));
   }
 
   // Inserts in a long list, of which most stays where it is.
@@ -108,6 +100,11 @@ class BestLists {
     if (at == end) return;
     const Entries first = load(at), second = load(std::min(at + kPerVector, end - kPerVector));
     if (lane_bits((first == entry) | (second == entry))) return;
+    sink(at, end, entry);
+  }
+
+  // Each place keeps its entry, or takes the lesser of the new one and the one before it.
+  static GSL_INLINE void sink(double* at, double* end, double entry) {
     for (Entries before = splat(kInfinity<double>); at < end; at += kPerVector) {
       const Entries own = load(at);
       const Entries shifted = shift_in(before, own, std::make_index_sequence<kPerVector>());

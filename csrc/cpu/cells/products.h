@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/edges/batches.h"
+#include "cpu/topk/parts/integers.h"
 
 namespace gsl::cpu::GSL_ISA::cells {
 
@@ -9,14 +10,6 @@ using Ints = Vec<int32_t>;
 constexpr int W = kLanes<int32_t>;
 constexpr int kTile = kTileGroups * W;  // rows in the lanes of a tile
 constexpr int32_t kFarthest = std::numeric_limits<int32_t>::max();
-
-// The vector of `value(0)`, `value(1)`, ..., which are 32 bits each.
-template <class Value>
-GSL_INLINE auto in_lanes(Value value) {
-  decltype(value(0)) values[W];
-  for (int i = 0; i < W; ++i) values[i] = value(i);
-  return load(values);
-}
 
 // Rows of int16, read two values to a word.
 struct Sketches {
@@ -65,8 +58,8 @@ class Lanes {
 
   // `value(row)` in each lane of group g.
   template <class Value>
-  GSL_INLINE auto gather(int g, Value value) const {
-    return in_lanes([&](int i) { return value(rows[g * W + i]); });
+  GSL_INLINE Ints gather(int g, Value value) const {
+    return from_lanes<int32_t>([&](int i) { return value(rows[g * W + i]); });
   }
 
   // `out[g·kBlock + j] = finish(group g · keys[first + j], g, j)`, for `count <= kBlock` keys.
@@ -74,23 +67,13 @@ class Lanes {
   void multiply(const Sketches& keys, int64_t first, int count, Ints* out,
                 Finish finish = {}) const {
     score_block({panels_.data(), keys.words, groups, keys[first], count, keys.words, out},
-                AddProducts(), finish);
+                Int16::AddProducts{0}, finish);
   }
 
   int size, groups;
   int32_t rows[kTile];
 
  private:
-  struct AddProducts {
-    using Word = int32_t;
-    static constexpr bool kNeedsSpareRegister = kBytes == 16;
-
-    GSL_INLINE Ints start() const { return Ints{}; }
-    GSL_INLINE Ints operator()(Ints sum, Ints q, Ints k, int64_t) const {
-      return add_int16_products(sum, q, k);
-    }
-  };
-
   Buffer<Ints> panels_;
 };
 

@@ -55,7 +55,6 @@ inline void regroup(const RegroupJob& job, const Runtime& runtime) {
   std::partial_sum(next.begin(), next.end(), next.begin());
   std::copy(next.begin(), next.end(), job.new_ptr);
   for (int64_t i = 0; i < count; ++i) job.new_order[next[nearest[i]]++] = job.order[i];
-  if (!job.means) return;
 
   const double cycles = (20.0 + job.width) * count / job.cells;
   parallel_ranges(runtime, job.cells, cycles, [&](int64_t from, int64_t to) {

@@ -73,7 +73,7 @@ class Visits {
     });
   }
 
-  // BestLists the cells that a home's queries may visit in this round, with their distances from
+  // Lists the cells that a home's queries may visit in this round, with their distances from
   // it. f(q) at or above a cell's border makes it near.
   void list_candidates(Round round, int64_t home, Scratch& own) const {
     own.candidates.clear(), own.borders.clear(), own.gaps.clear();
@@ -261,11 +261,11 @@ class Visits {
   // wants.
   template <class Place>
   GSL_INLINE Vec<float> farthest(Place place) const {
-    Vec<float> bars = in_lanes([&](int i) { return lists_.bar(place(i)); });
-    if (job_.factor) bars *= in_lanes([&](int i) { return job_.factor[place(i)]; });
+    Vec<float> bars = from_lanes<float>([&](int i) { return lists_.bar(place(i)); });
+    if (job_.factor) bars *= from_lanes<float>([&](int i) { return job_.factor[place(i)]; });
     const Vec<float> square = float(job_.offset) - bars;
     const Vec<float> positive = square > 0 ? square : Vec<float>{};  // a NaN bar wants no key
-    const Vec<float> distance = in_lanes([&](int i) { return std::sqrt(positive[i]); });
+    const Vec<float> distance = from_lanes<float>([&](int i) { return std::sqrt(positive[i]); });
     return distance * (kRadius / float(job_.radius) * (1 + rounding(job_.select.dim))) + margin_;
   }
   Vec<float> farthest(const Lanes& lanes, int g) const {

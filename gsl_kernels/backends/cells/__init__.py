@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import cpu
-from ..contracts import Selected, Selection
+from ..contracts import Selected, Selection, whole_spans
 from ..dtypes import accumulator, cast
 from . import costs
 from .costs import serves
@@ -28,7 +28,8 @@ def select(job: Selection) -> tuple[Selected, float]:
         return search(_block(job, 0, *graphs[0]))
 
     # A plain search fills in the small graphs. The large ones follow, each on its own.
-    spans = _spans(job).clone()
+    rows = torch.arange(queries, device=job.query.device)
+    spans = whole_spans(rows, job.key.shape[-2]) if job.spans is None else job.spans.clone()
     for begin, end, first, _ in graphs:
         spans[2, begin:end] = first
     selected, missed = cpu.select(job._replace(spans=spans)), 0.0
@@ -42,13 +43,6 @@ def select(job: Selection) -> tuple[Selected, float]:
                 if whole is not None and part is not None:
                     whole.view(count, queries, job.k)[head, begin:end] = part
     return selected, 1 - missed / (count * queries)
-
-
-def _spans(job: Selection) -> Tensor:
-    if job.spans is not None:
-        return job.spans
-    rows = torch.arange(job.query.shape[-2], device=job.query.device)
-    return torch.stack([rows, torch.zeros_like(rows), torch.full_like(rows, job.key.shape[-2])])
 
 
 def _large_graphs(job: Selection) -> list[tuple[int, int, int, int]]:
@@ -86,8 +80,7 @@ def _block(job: Selection, head: int, begin: int, end: int, first: int, last: in
     if job.spans is not None and job.exclude_self:
         rows = job.spans[0, begin:end] - first
         if not torch.equal(rows, torch.arange(len(rows), device=rows.device)):
-            size = torch.full_like(rows, len(key))
-            spans = torch.stack([rows.where(rows >= 0, size), torch.zeros_like(rows), size])
+            spans = whole_spans(rows.where(rows >= 0, len(key)), len(key))
     return job._replace(
         query=key if same else cast(query, dtype).contiguous(),
         key=key,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import cpu
-from ..contracts import Edges, Selection
+from ..contracts import Edges, Selection, whole_spans
 
 SHORTFALL, STANDARD_ERRORS = 0.01, 3.5
 """The sample's recall must be one standard error above the request, and this many above the request
@@ -29,7 +29,7 @@ def for_queries(job: Selection, rows: Tensor) -> Selection:
     spans = None
     if job.exclude_self:
         own = rows if job.spans is None else job.spans[0, rows]
-        spans = torch.stack([own, torch.zeros_like(own), torch.full_like(own, len(job.key))])
+        spans = whole_spans(own, len(job.key))
     bias, scale = (None if x is None else x[rows] for x in (job.query_bias, job.row_scale))
     groups = job.groups
     groups = None if groups is None else torch.cat((groups[rows], groups[len(job.query) :]))

@@ -40,7 +40,6 @@ struct Int16 {
     score_block(block, AddProducts{margins[0][0]}, finish);
   }
 
- private:
   struct AddProducts {
     using Word = int32_t;
     static constexpr bool kNeedsSpareRegister = kBytes == 16;
